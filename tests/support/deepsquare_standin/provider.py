@@ -3,11 +3,14 @@
 import threading
 import time
 
+from eth_utils import keccak
+
 from tests.support.deepsquare_standin.chain import ChainError
 from tests.support.standin import JobProcess
 
 PENDING, META_SCHEDULED, SCHEDULED, RUNNING, CANCELLED, FINISHED, FAILED, OUT_OF_CREDITS, PANICKED = range(9)
 CREDIT = 10**18
+INVALID_JOB = f"0x{keccak(text='InvalidJob()')[:4].hex()}"
 LABELS = [("os", "linux"), ("arch", "amd64"), ("gpu", "nvidia"), ("compute.gflops", "900")]
 # One CPU with 1,024 MB costs 2.024 credits a minute, and a GPU 5.
 PRICES = (5 * CREDIT, CREDIT, CREDIT // 1000)
@@ -91,18 +94,28 @@ class Provider:
     def _serve(self):
         while not self._stopping.wait(0.03 if self._runs else 0.08):
             while self._seen < self._chain.repository.read("jobIdCounter"):
+                if not self._try(self._start, (self._seen + 1).to_bytes(32)):
+                    break
                 self._seen += 1
-                self._try(self._start, self._seen.to_bytes(32))
             for job_id in list(self._runs):
                 self._try(self._watch, job_id)
 
     def _try(self, step, job_id):
+        """Say whether the chain has the job yet."""
         try:
-            step(job_id, self._chain.repository.read("get", job_id))
+            job = self._chain.repository.read("get", job_id)
+        except ChainError as error:
+            # While anvil mines a block, one read may see it and the next not. So a job can be counted before it shows.
+            if INVALID_JOB in str(error):
+                return False
+            raise
+        try:
+            step(job_id, job)
         except ChainError:
             # A customer may cancel, or an operator panic, between any two of our calls.
             if self._chain.repository.read("get", job_id).status <= RUNNING:
                 raise
+        return True
 
     def _start(self, job_id, job):
         if job.status != PENDING or not set(job.definition.labels) <= set(LABELS):
