@@ -59,26 +59,40 @@ async def first_of(*works: Coroutine[Any, Any, T], timeout: float | None = None)
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], limit: int = 16) -> list[R]:
-    """Map `work` over the items, `limit` at a time. After an error none is begun, and those begun are awaited."""
+    """Map `work` over the items, `limit` at a time. After an error none is begun, and those begun are awaited.
+
+    Work that is cancelled while the caller is not raises `RuntimeError`.
+    """
     queue = list(enumerate(items))[::-1]
-    if len(queue) == 1:
-        return [await work(queue[0][1])]
+    count = len(queue)
     results: dict[int, R] = {}
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
 
     async def worker() -> None:
         while queue and not errors:
             position, item = queue.pop()
             try:
                 results[position] = await work(item)
-            except Exception as error:
+            except BaseException as error:
                 errors.append(error)
+                raise
 
-    # With return_exceptions, a cancelled gather waits for every worker to wind down.
-    await asyncio.gather(*(worker() for _ in range(min(limit, len(queue)))), return_exceptions=True)
+    if count == 1:
+        try:
+            return [await work(queue[0][1])]
+        except asyncio.CancelledError as error:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            errors.append(error)
+    else:
+        # With return_exceptions, a cancelled gather waits for every worker to wind down.
+        await asyncio.gather(*(worker() for _ in range(min(limit, count))), return_exceptions=True)
+    if errors and isinstance(errors[0], asyncio.CancelledError):
+        # Passed on as it is, it would end the caller in silence, as if that had been asked for.
+        raise RuntimeError("A part of the work was cancelled, and has no result") from errors[0]
     if errors:
         raise errors[0]
-    return [results[position] for position in range(len(results))]
+    return [results[position] for position in range(count)]
 
 
 class Batcher(Generic[T, R]):
