@@ -1,4 +1,6 @@
 import asyncio
+import os
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -315,6 +317,34 @@ async def test_the_webhook_gets_each_replica_and_never_fails_the_job(log, caplog
     assert hook.requests[0].headers["authorization"] == "Basic bWU6cHc="
     with pytest.raises(InvalidSpec, match="valid host and port"):
         RunOptions(webhook="http://127.0.0.1:99999/x")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "variable", "exempt", "first_line"),
+    [
+        ("http", "HTTP_PROXY", "", "POST {url}"),
+        ("http", "all_proxy", "example.invalid", "POST {url}"),
+        ("https", "HTTPS_PROXY", "", "CONNECT 127.0.0.1:{port}"),
+        ("http", "HTTPS_PROXY", "", None),
+        ("http", "HTTP_PROXY", "example.invalid, 127.0.0.1", None),
+    ],
+)
+async def test_the_webhook_follows_the_proxy_variables(log, caplog, monkeypatch, scheme, variable, exempt, first_line):
+    caplog.set_level("DEBUG")
+    monkeypatch.setattr("tenacity.wait_exponential", lambda *_: lambda _: 0)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with Hook() as hook, Hook() as proxy:
+        hook.answers, proxy.answers = [200], [200] if scheme == "http" else [502] * 4
+        monkeypatch.setenv(variable, proxy.url.replace("//", "//me:sesame@"))
+        monkeypatch.setenv("NO_PROXY", exempt)
+        url = f"{scheme}://127.0.0.1:{hook.port}/hunter22?key=hunter22"
+        await drive(Run(TRAIN, connect(a=site()), RunOptions(webhook=url), reporter=log))
+    passed = {f"{request.method} {request.target}" for request in proxy.requests}
+    assert passed == ({first_line.format(url=url, port=hook.port)} if first_line else set())
+    assert [request.target for request in hook.requests] == ([] if first_line else ["/hunter22?key=hunter22"])
+    assert ("The webhook did not get" in log) == (scheme == "https")
+    assert not re.search("hunter22|sesame", f"{log.lines}{caplog.text}")
 
 
 async def test_a_users_key_is_not_placed_while_a_cluster_cannot_be_asked():

@@ -132,7 +132,7 @@ class LoopbackServer:
                 self.end_headers()
                 self.wfile.write(data)
 
-            do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = serve
+            do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = serve
 
             def log_message(self, *_):
                 pass

@@ -19,6 +19,14 @@ from gridjobs.model.errors import Unavailable
 async def announce(url: str, task: str, replica: Replica, clusters: Mapping[str, Cluster], reporter: Reporter) -> None:
     import httpx
 
+    class SecretUrl(httpx.URL):
+        """httpx's client logs each URL as text, and a webhook's URL is its secret. It sends from the URL's parts."""
+
+        def __str__(self) -> str:
+            return f"{self.scheme}://webhook.invalid"
+
+        __repr__ = __str__
+
     status, cluster = replica.status, clusters.get(replica.job.cluster)
     element = replica.element if replica.element is not None else next(iter(replica.job.elements or ()), None)
     tail = await output.last_lines(cluster._session, status.handle, element, LAST_LINES) if cluster else []
@@ -39,18 +47,13 @@ async def announce(url: str, task: str, replica: Replica, clusters: Mapping[str,
         reraise=True,
     )
     try:
-        # The transport alone, as httpx's client logs each URL, and a webhook's URL is its secret.
-        async with await asyncio.to_thread(httpx.AsyncHTTPTransport) as transport:
+        async with await asyncio.to_thread(httpx.AsyncClient, timeout=10) as client:
+            request = client.build_request("POST", url, json=report)
+            request.url = SecretUrl(request.url)
             async for attempt in retries:
                 with attempt:
-                    limits = {"timeout": httpx.Timeout(10).as_dict()}
-                    request = httpx.Request("POST", url, json=report, extensions=limits)
-                    if request.url.userinfo:
-                        request = next(httpx.BasicAuth(request.url.username, request.url.password).auth_flow(request))
-                    response = await transport.handle_async_request(request)
-                    await response.aread()
+                    response = await client.send(request)
                     if not response.is_success:
-                        response.request = request
                         raise type(error_for(response))(f"it answered {response.status_code}")
     except Exception as error:
         reporter.warning(f"The webhook did not get replica {replica.job.replica}: {str(error) or type(error).__name__}")
