@@ -117,15 +117,21 @@ class Session:
         self, attempt: Callable[[], Awaitable[T]], *, repeatable: bool = True, patience: float | None = None
     ) -> T:
         """Ride out an outage for `retry_for`. What is not `repeatable` is resent only if it surely had no effect."""
-        end = time.monotonic() + (self._settings.retry_for if patience is None else patience)
+        seconds = self._settings.retry_for if patience is None else patience
+        end = time.monotonic() + seconds
         try:
             # Setting tenacity up costs more than a quick call, so it only sees what has failed.
             return await attempt()
         except Unavailable as error:
             failed = [error]
+
+        def spent(state: tenacity.RetryCallState) -> bool:
+            # A first try that hung on a dead connection says nothing about a new one, so it cannot use up the patience.
+            return state.upcoming_sleep >= (seconds if state.attempt_number == 1 else end - time.monotonic())
+
         retry = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(_any_outage if repeatable else _surely_not_done),
-            stop=tenacity.stop_before_delay(end - time.monotonic()),
+            stop=spent,
             wait=_pause,
             before_sleep=_say_why,
             reraise=True,

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -113,6 +114,27 @@ os.wait()
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120, env=os.environ) == "succeeded\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("patience", "repeatable", "retry_after", "tries"),
+    [(20, True, None, 2), (0, True, None, 1), (20, False, None, 1), (20, True, 600, 1)],
+)
+async def test_a_first_try_that_hangs_does_not_use_up_the_patience(
+    monkeypatch, patience, repeatable, retry_after, tries
+):
+    made = []
+
+    async def hang():
+        made.append(90)
+        raise Unavailable("no answer in 90 s", maybe_done=True, retry_after=retry_after)
+
+    monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: sum(made)))
+    monkeypatch.setattr(session, "_pause", lambda state: retry_after or 0.01)
+    async with FakeCluster().connect() as cluster:
+        with pytest.raises(Unavailable):
+            await cluster._session.call(hang, repeatable=repeatable, patience=patience)
+    assert len(made) == tries
 
 
 async def test_a_create_that_arrives_late_is_not_sent_again(monkeypatch):

@@ -10,9 +10,11 @@ import sys
 import psutil
 import pytest
 
+from gridjobs.hosts.process import run_process
 from gridjobs.hosts.staging import stage_in
 from gridjobs.model.errors import AuthError, InvalidSettings, Rejected, Unavailable
 from gridjobs.model.spec import JobSpec
+from gridjobs.testing import FakeCluster
 from tests.hosts.test_host import AWKWARD
 from tests.support.common import apt_install, eventually, free_port
 from tests.support.sshd import make_key, sshd
@@ -103,14 +105,121 @@ async def test_a_connection_that_has_gone_deaf_is_replaced(reach, openssh, monke
     with sshd() as server:
         host = reach(server, openssh=openssh)
         await host.run(["true"])
-        for child in server.children():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.suspend()
+        go_deaf(server)
         with contextlib.suppress(Unavailable), monkeypatch.context() as patch:
             patch.setattr("gridjobs.hosts.ssh.CONNECT_TIMEOUT", 0.3)
             await host.run(["true"], timeout=0.3)
         assert await who(host) == "root"
         assert server.connections >= 2
+
+
+def go_deaf(server):
+    for child in server.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.suspend()
+
+
+@contextlib.contextmanager
+def users_master(server, folder, **person):
+    """Open a ControlMaster connection as a user would. Give its process, and the settings that lead to it."""
+    text = f"Host site\nHostName 127.0.0.1\nPort {server.port}\nUser root\nIdentityFile {server.key_file}\n"
+    settings = config_file(folder, server, f"{text}ControlMaster auto\nControlPath {server.folder}/master")
+    with subprocess.Popen(["ssh", "-F", settings["ssh_config"], "-N", "site"], env=os.environ | person) as master:
+        try:
+            eventually((server.folder / "master").exists)
+            yield master, {"url": "slurm+ssh://site", "openssh": True, **settings}
+        finally:
+            master.kill()
+
+
+@pytest.mark.parametrize("way", ["asyncssh", "own master", "user's master", "user's master is halted"])
+async def test_a_call_that_hangs_past_its_patience_is_tried_over_a_new_connection(reach, tmp_path, monkeypatch, way):
+    monkeypatch.setattr("gridjobs.hosts.openssh._CHECK_TIMEOUT", 0.3)
+    monkeypatch.setattr("gridjobs.session._pause", lambda state: 0)
+    with sshd() as server, contextlib.ExitStack() as stack:
+        master, settings = None, {"openssh": way == "own master"}
+        if way.startswith("user"):
+            master, settings = stack.enter_context(users_master(server, tmp_path))
+        host = reach(server, **settings)
+        await host.run(["true"])
+        if way.endswith("halted"):
+            psutil.Process(master.pid).suspend()
+        elif way != "asyncssh":
+            go_deaf(server)
+        # asyncssh itself replaces a connection that is dead before a command starts, so this one dies during it.
+        halt = ["sh", "-c", f"kill -STOP {' '.join(str(child.pid) for child in server.children())}; sleep 60"]
+        tries = [lambda: host.run(halt, timeout=0.5), lambda: who(host)]
+        async with FakeCluster().connect() as cluster:
+            assert await cluster._session.call(lambda: tries.pop(0)(), patience=0.2) == "root"
+        assert server.connections == 2
+        assert master is None or master.poll() is None
+
+
+async def test_a_master_that_dies_after_answering_another_command_is_replaced(reach, monkeypatch):
+    monkeypatch.setattr("gridjobs.hosts.openssh._CHECK_TIMEOUT", 0.3)
+    with sshd() as server:
+        host = reach(server, openssh=True)
+        await host.run(["true"])
+
+        async def hang(*_, **__):
+            monkeypatch.setattr("gridjobs.hosts.openssh.run_process", run_process)
+            await host.run(["true"])
+            go_deaf(server)
+            raise TimeoutError
+
+        monkeypatch.setattr("gridjobs.hosts.openssh.run_process", hang)
+        with pytest.raises(Unavailable, match="no answer"):
+            await who(host)
+        assert (await who(host), server.connections) == ("root", 2)
+
+
+async def test_the_users_master_is_kept_while_it_answers_and_named_once_it_does_not(reach, tmp_path, monkeypatch):
+    with sshd(config=["AuthenticationMethods publickey,password"]) as server:
+        server.install("answer", f"#!/bin/sh\necho {server.password}\n")
+        person = {"SSH_ASKPASS": str(server.bin / "answer"), "SSH_ASKPASS_REQUIRE": "force"}
+        with users_master(server, tmp_path, **person) as (_, settings):
+            host = reach(server, **settings)
+            with pytest.raises(Unavailable, match="no answer"):
+                await host.run(["sleep", "60"], timeout=0.3)
+            assert (await who(host), server.connections) == ("root", 1)
+            go_deaf(server)
+            with pytest.raises(Unavailable, match="no answer"):
+                await host.run(["true"], timeout=0.3)
+            with monkeypatch.context() as patch:
+                patch.setattr("gridjobs.hosts.openssh._CHECK_TIMEOUT", 0.3)
+                with pytest.raises(AuthError, match="gives no answer; end it with: ssh -O exit site"):
+                    await who(host)
+            for child in server.children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.resume()
+            assert await who(host) == "root"
+
+
+def test_a_forked_child_that_exits_leaves_its_parents_connection_alone(openssh, tmp_path):
+    with sshd() as server:
+        program = f"""if True:
+            import gc, os, pathlib, sys, time
+            from concurrent.futures import ThreadPoolExecutor
+            from gridjobs.blocking import block_on
+            from gridjobs.hosts import SshSettings, ssh_host
+            connect = lambda: ssh_host({server.url()!r}, SshSettings(openssh={openssh}, **{server.settings!r}))
+            host, began, gate = connect(), pathlib.Path("began").absolute(), pathlib.Path("gate").absolute()
+            line = f"cat; touch {{began}}; until [ -e {{gate}} ]; do sleep 0.02; done; echo under way"
+            under_way = ThreadPoolExecutor().submit(block_on, host.run(["sh", "-c", line]))
+            while not began.exists() and not under_way.done():
+                time.sleep(0.02)
+            if not os.fork():
+                gc.collect()
+                print(block_on(connect().run(["echo", "child"])).out, end="", flush=True)
+                sys.exit()
+            os.wait()
+            gate.touch()
+            print(under_way.result().out, block_on(host.run(["echo", "later"])).out, sep="", end="")
+        """
+        env = {**os.environ, "TMPDIR": str(server.folder)}
+        done = subprocess.run([sys.executable, "-c", program], env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert (done.stdout, server.connections) == ("child\nunder way\nlater\n", 2), done.stderr
+        assert not list(server.folder.glob("gridjobs-*"))
 
 
 async def test_host_keys_are_verified_unless_switched_off_by_name(server, reach, openssh, tmp_path):

@@ -37,6 +37,7 @@ _ALWAYS = (
 _TIED_TO_US = 'exec 3<&0; (read -r line <&3; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _NOT_STARTED = re.compile(rb"kex_exchange_identification|Connection closed by UNKNOWN|banner exchange")
 _REFUSALS_IN_A_ROW = 6
+_CHECK_TIMEOUT = 20
 
 
 def _quoted(path: str | Path) -> str:
@@ -45,8 +46,14 @@ def _quoted(path: str | Path) -> str:
     return f'"{text}"'
 
 
+def _remove_own(folder: Path, owner: int) -> None:
+    # A forked child runs its parent's finalizers too.
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 class OpenSshHost(RemoteHost):
-    """Every command goes through a master connection: the user's where one is open, or else one of our own."""
+    """Every command goes through a master connection: the user's where one answers, or else one of our own."""
 
     # Only a frame tells ssh's own exit code 255 from a command's, and sbatch uses that code.
     frames_everything = True
@@ -60,6 +67,8 @@ class OpenSshHost(RemoteHost):
         self._master: asyncio.subprocess.Process | None = None
         self._opening = Attempt(self._open)
         self._answered = 0.0
+        # The sockets on which a command has hung. Each must answer before it gets another.
+        self._doubted: set[str] = set()
 
     def _prepare(self) -> None:
         """Write our options as a file, as that is all that ssh hands on to the ssh of a jump host."""
@@ -69,7 +78,7 @@ class OpenSshHost(RemoteHost):
         settings.check_files()
         # A socket's path holds about 100 bytes, which the usual folder on macOS nearly uses up.
         folder = Path(tempfile.mkdtemp(prefix="gridjobs-", dir="/tmp" if len(tempfile.gettempdir()) > 40 else None))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(self, _remove_own, folder, os.getpid())
         lines = [*_ALWAYS, f"StrictHostKeyChecking {'yes' if settings.verify_host_key else 'no'}"]
         options = ["-F", str(folder / "config"), "-o", "ClearAllForwardings yes"]
         known = [_quoted(settings.known_hosts)] if settings.known_hosts else []
@@ -94,6 +103,11 @@ class OpenSshHost(RemoteHost):
     def _ssh(self, *more: str) -> list[str]:
         return ["ssh", *more, *self._options, "--", self._target.host]
 
+    def _through(self, socket: str, line: str) -> list[str]:
+        # Without a working master ssh would sign in anew, and a site may ban for that.
+        argv = ["ssh", "-S", socket, "-o", "ProxyCommand false", "-o", "ClearAllForwardings yes"]
+        return [*argv, "-F", self._options[1], "--", self._target.host, line]
+
     async def _ask(self, *options: str) -> tuple[int, str]:
         output = bytearray()
         code, errors = await run_process(self._ssh(*options), b"", output.extend, CONNECT_TIMEOUT)
@@ -101,11 +115,34 @@ class OpenSshHost(RemoteHost):
 
     async def _connection(self) -> str:
         """Return the socket of a master connection."""
-        if self._socket and (self._master is None or self._master.returncode is None):
-            return self._socket
+        if (socket := self._open_socket) and socket not in self._doubted:
+            return socket
         return await self._opening.join()
 
+    @property
+    def _open_socket(self) -> str | None:
+        return self._socket if self._master is None or self._master.returncode is None else None
+
+    async def _answers(self, socket: str) -> bool:
+        """Say whether the far end is still there, which `ssh -O check` cannot tell. A refusal is an answer too."""
+        if socket in self._doubted:
+            try:
+                await run_process(self._through(socket, "true"), b"", lambda _: None, _CHECK_TIMEOUT)
+            except TimeoutError:
+                return False
+            self._doubted.discard(socket)
+        return True
+
+    async def _is_usable(self, theirs: str) -> bool:
+        try:
+            return await self._answers(theirs) and not (await self._ask("-O", "check"))[0]
+        except TimeoutError:
+            self._doubted.add(theirs)
+            return False
+
     async def _open(self) -> str:
+        if self._master and (own := self._open_socket) and await self._answers(own) and self._open_socket:
+            return own
         await self._stop_master()
         if self._folder is None:
             await asyncio.to_thread(self._prepare)
@@ -114,7 +151,7 @@ class OpenSshHost(RemoteHost):
             if code:
                 raise InvalidSettings(f"ssh cannot read its configuration: {config.strip()[-300:]}")
             theirs = re.search(r"^controlpath (?!none$)(.+)$", config, re.MULTILINE)
-            if theirs and not (await self._ask("-O", "check"))[0]:
+            if theirs and await self._is_usable(theirs[1]):
                 self._socket = theirs[1]
             else:
                 async with asyncio.timeout(3 * CONNECT_TIMEOUT):
@@ -152,13 +189,17 @@ class OpenSshHost(RemoteHost):
                 f"publishes, then add it to known_hosts or give it as host_key. ssh said: {said}"
             )
         if re.search(r"Permission denied \(|Too many authentication failures", log):
+            host = self._target.host
+            dead = f" The one that is open gives no answer; end it with: ssh -O exit {host}." if self._doubted else ""
             return AuthError(
                 f"{self.name} refused the sign-in. Where a site asks for a second factor, open a ControlMaster "
-                f"connection first, with: ssh -fN {self._target.host}. ssh said: {said}"
+                f"connection first, with: ssh -fN {host}.{dead} ssh said: {said}"
             )
         return Unavailable(f"Cannot reach {self.name}: {said or 'the connection was closed'}")
 
     async def _stop_master(self) -> None:
+        if self._master and self._socket:
+            self._doubted.discard(self._socket)
         master, self._master, self._socket = self._master, None, None
         if master and master.stdin:
             if master.returncode is None:
@@ -174,14 +215,13 @@ class OpenSshHost(RemoteHost):
         while refusals < _REFUSALS_IN_A_ROW:
             async with self._sessions.one():
                 socket, began = await self._connection(), time.monotonic()
-                # Without a working master ssh would sign in anew, and a site may ban for that.
-                argv = ["ssh", "-S", socket, "-o", "ProxyCommand false", "-o", "ClearAllForwardings yes"]
-                argv += ["-F", self._options[1], "--", self._target.host, line]
                 try:
-                    code, errors = await run_process(argv, source, sink, timeout, bulk=bulk)
+                    code, errors = await run_process(self._through(socket, line), source, sink, timeout, bulk=bulk)
                 except TimeoutError:
-                    if self._answered < began and self._socket == socket:
-                        await self._stop_master()
+                    if self._socket == socket:
+                        self._doubted.add(socket)
+                        if self._master and self._answered < began:
+                            await self._stop_master()
                     raise
                 if code == 255 and b"Session open refused" in errors:
                     if self._sessions.shrink():
