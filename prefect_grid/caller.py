@@ -50,6 +50,8 @@ class Caller:
     distributed: bool
     # Whether the call is in the outermost flow of a deployment, which a worker can start again.
     deployed: bool
+    # Of the flow runs around the call that are in this process, by their ids.
+    task_runners: dict[UUID, Any]
     label: str
     logger: Any
 
@@ -71,9 +73,15 @@ class Caller:
             distributed=bool(root)
             and any(flow.detached or not isinstance(flow.task_runner, ThreadPoolTaskRunner) for flow in flows),
             deployed=len(flow_runs) == 1 and flow_runs[0].deployment_id is not None,
+            task_runners={flow.flow_run.id: flow.task_runner for flow in flows if flow.flow_run and not flow.detached},
             label="/".join(run.name for runs in (flow_runs[-1:], task_runs[-1:]) for run in runs),
             logger=get_run_logger() if flow_runs or task_runs else logging.getLogger("gridjobs"),
         )
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the call is in a process that runs tasks for a flow elsewhere."""
+        return bool(self.flow_run_ids) and self.flow_run_ids[0] not in self.task_runners
 
     def try_id(self, stored: str | None) -> str:
         """Return the life cycle's name for this try.

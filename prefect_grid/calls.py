@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import json
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import httpx
@@ -20,13 +20,16 @@ from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.waiting import Reconnect
+from gridjobs.model.errors import GridError
 from gridjobs.model.identity import digest
 from gridjobs.model.spec import JobSpec
 from gridjobs.placement.planner import opened, specs_by_cluster
-from prefect_grid import states
+from prefect_grid import interrupts, states
 from prefect_grid.artifacts import ArtifactReporter
 from prefect_grid.caller import Caller
 from prefect_grid.clusters import Target, Targets, by_name, place_of, reach
+from prefect_grid.ctrl_c import watch_for_ctrl_c
+from prefect_grid.hooks import listed
 from prefect_grid.records import Document
 from prefect_grid.scope import Hold, Scope
 from prefect_grid.server import BRIEFLY
@@ -46,18 +49,15 @@ class _Stopped(Exception):
 
 def blocking(work: Callable[[Call], Awaitable[T]]) -> T:
     call = Call(Caller.current())
-    try:
+    with call.signalling(at_ctrl_c=KeyboardInterrupt):
         return block_on(call.make(work), interrupted=call.interrupted)
-    except _Stopped as stopped:
-        raise stopped.signal from None
 
 
 async def awaiting(work: Callable[[Call], Awaitable[T]]) -> T:
     call = Call(Caller.current())
-    try:
+    # In an asyncio task, KeyboardInterrupt would break off the loop while others are cleaning up.
+    with call.signalling(at_ctrl_c=asyncio.CancelledError):
         return await on_shared_loop(call.make(work), interrupted=call.interrupted)
-    except _Stopped as stopped:
-        raise stopped.signal from None
 
 
 def leave(run: FlowRun | None = None) -> _Stopped:
@@ -81,13 +81,30 @@ class Call:
         self._cancelled = False
         self._runner_will_signal = False
         self._in_main_thread = threading.current_thread() is threading.main_thread()
+        self._press_seen = interrupts.press_already_seen()
+        self._ctrl_c = False
+        watch_for_ctrl_c(caller)
 
     async def make(self, work: Callable[[Call], Awaitable[T]]) -> T:
         self.scope = Scope.of(self.caller)
         async with self.scope.server:
             return await work(self)
 
+    @contextlib.contextmanager
+    def signalling(self, at_ctrl_c: type[BaseException]) -> Iterator[None]:
+        """Raise in the caller's thread what has stopped the call."""
+        try:
+            yield
+        except (_Stopped, KeyboardInterrupt, asyncio.CancelledError) as error:
+            if self._ctrl_c and self.caller.pooled:
+                # Prefect's process pool hangs for good on anything but an Exception.
+                raise GridError("The task was stopped by Ctrl-C") from None
+            if isinstance(error, _Stopped):
+                raise (at_ctrl_c() if self._ctrl_c else error.signal) from None
+            raise
+
     def interrupted(self, error: BaseException) -> None:
+        self._ctrl_c |= interrupts.is_pressed(self._press_seen)
         # An awaited task is only cancelled, but that happens while the signal is being handled further up.
         cause: BaseException | None = error
         while cause is not None and not self._leaving:
@@ -122,6 +139,7 @@ class Call:
             self.scope.secrets.update(secret.get_secret_value() for secret in spec.secrets.values())
             document = self._document = hold.document
             document.hurry.clear()
+            document.contents.awaited = not detach
             places = {name: await place_of(target, self.scope.server) for name, target in targets.items()}
             document.contents.clusters |= {name: place.address for name, place in places.items()}
             try_id = self.caller.try_id((document.contents.record or {}).get("try_id"))
@@ -141,11 +159,15 @@ class Call:
             await document.write_if_possible()
 
     async def guarded(self, work: Coroutine[Any, Any, T], hold: Hold | None = None) -> T:
-        """Do `work`, but cancel it when the flow run is cancelled or moves on.
+        """Do `work`, but cancel it at Ctrl-C, or when the flow run is cancelled or moves on.
 
-        Prefect tells a task in another thread of neither, and waits for that thread before the process ends.
+        Prefect tells a task in another thread of none of these, and waits for that thread before the process ends.
         """
-        result: Any = await first_of(work, self._until_run_changes(), self._until_replaced(hold))
+        stops = self._until_ctrl_c(), self._until_run_changes(), self._until_replaced(hold)
+        try:
+            result: Any = await first_of(work, *stops)
+        finally:
+            self.scope.interrupted |= self._ctrl_c
         if isinstance(result, _Stopped):
             if isinstance(result.signal, Abort) and self._runner_will_signal:
                 # Ending first would keep the runner from calling the flow's hooks and marking the run Cancelled.
@@ -153,6 +175,13 @@ class Call:
             raise result
         value: T = result
         return value
+
+    async def _until_ctrl_c(self) -> Any:
+        # A process of a pool goes on to the tasks that were already queued for it.
+        if not (self.caller.pooled and self.scope.interrupted):
+            await self.scope.lookout.until_pressed(self._press_seen)
+        self._ctrl_c = True
+        return _Stopped(KeyboardInterrupt())
 
     async def _until_run_changes(self) -> Any:
         async with contextlib.aclosing(self.scope.server.following(self.caller.flow_run_ids)) as news:
@@ -187,9 +216,14 @@ class Call:
         """Decide, when a call is interrupted, whether the job goes with it or only the waiter is going away."""
         if self._document is not None:
             self._document.hurry.set()
+        if self._ctrl_c:
+            self.scope.announce_ctrl_c(self.caller)
+            self._cancelled = True
+            return True
         runs = await self._runs()
         goes_on = self._leaving or bool(runs and self._moved_on(runs[0]))
         self._cancelled = any(map(states.wants_no_jobs, runs)) or not goes_on
         if not self._cancelled:
-            self.caller.logger.info("Leaving the job running; the flow run finds it again when it goes on")
+            jobs = listed(self._document.live if self._document else ()) or "none yet"
+            self.caller.logger.info("Leaving the job running, for the flow run to find if it goes on: %s", jobs)
         return self._cancelled

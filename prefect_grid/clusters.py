@@ -126,7 +126,20 @@ async def reach(name: str, address: Mapping[str, Any], server: Server) -> Cluste
     raise InvalidSettings(f"only the flow's own process has the credentials of {name}; save them as a block")
 
 
+def _is_home(cluster: Cluster, home: Cluster) -> bool:
+    """Return whether a job on `home` means that very cluster by this one's URL, as with `slurm://`."""
+    settings = cluster._settings
+    hostless = not settings.address.netloc and not cluster._backend.capabilities.same_host
+    return hostless and settings.backend_name == home._settings.backend_name
+
+
 @contextlib.asynccontextmanager
-async def reached(addresses: Mapping[str, Any], server: Server) -> AsyncIterator[dict[str, Cluster]]:
-    async with opened({name: await reach(name, address, server) for name, address in addresses.items()}) as clusters:
+async def reached(
+    addresses: Mapping[str, Any], server: Server, home: Cluster | None = None
+) -> AsyncIterator[dict[str, Cluster]]:
+    """Open the clusters of a record. `home` is the one that the flow which wrote it ran on, if that was a job."""
+    found = {name: await reach(name, address, server) for name, address in addresses.items()}
+    if home is not None:
+        found |= {name: Cluster(home._settings) for name, cluster in found.items() if _is_home(cluster, home)}
+    async with opened(found) as clusters:
         yield clusters

@@ -19,6 +19,7 @@ from gridjobs.registry import DEFAULT_URL
 from prefect_grid import jobs
 from prefect_grid.calls import awaiting, blocking
 from prefect_grid.clusters import Targets, by_name
+from prefect_grid.task_type import JobTask
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -84,6 +85,6 @@ def grid_task(
             return value_of(await awaiting(lambda call: jobs.run(call, spec_for(args, kwargs), on, options)))
 
         stand_in: Callable[..., Any] = await_it if inspect.iscoroutinefunction(function) else call_it
-        return Task(functools.wraps(function)(stand_in), **for_prefect)
+        return JobTask(functools.wraps(function)(stand_in), **for_prefect)
 
     return decorate if function is None else decorate(function)

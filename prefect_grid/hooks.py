@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 from uuid import UUID
 
@@ -10,8 +11,9 @@ from prefect.logging.loggers import flow_run_logger
 
 from gridjobs.aio import each
 from gridjobs.blocking import block_on
+from gridjobs.cluster import Cluster
 from gridjobs.lifecycle import stopping
-from gridjobs.lifecycle.record import Record
+from gridjobs.lifecycle.record import Job
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.model.errors import GridError
 from prefect_grid.clusters import reached
@@ -21,19 +23,36 @@ from prefect_grid.server import Server
 _PATIENCE = 60
 
 
-async def cancel_recorded(server: Server, flow_run_id: UUID, reporter: Reporter) -> None:
+def listed(jobs: Iterable[Job]) -> str:
+    """Name the jobs that may exist, or return ""."""
+    ids: dict[str, list[str]] = {}
+    for job in jobs:
+        if job.handle or job.sent_at:
+            ids.setdefault(job.cluster, []).append(job.handle.id if job.handle else "(id not known yet)")
+    return "; ".join(f"job {', '.join(each)} on {cluster}" for cluster, each in ids.items())
+
+
+async def cancel_documented(
+    server: Server, documents: Iterable[Document], reporter: Reporter, home: Cluster | None = None
+) -> None:
+    """`home` is the cluster that the flow itself ran on, if it was a job."""
+
     async def cancel(document: Document) -> None:
-        live = [job for job in Record.from_dict(document.contents.record or {}).open if not job.ended]
-        if not live:
+        addresses = {job.cluster: document.contents.clusters[job.cluster] for job in document.live}
+        if not addresses:
             return
         try:
-            async with reached({job.cluster: document.contents.clusters[job.cluster] for job in live}, server) as found:
+            async with reached(addresses, server, home) as found:
                 await stopping.cancel_task(document, found, reporter)
         except GridError as error:
-            if unstopped := [job.handle.id for job in live if job.handle and not job.stop]:
-                reporter.warning(f"Job {', '.join(unstopped)} may still be running, as {error}")
+            if unstopped := listed(document.unstopped):
+                reporter.warning(f"J{unstopped[1:]} may still be running, as {error}")
 
-    await each(cancel, (await Document.all_of(server, flow_run_id, TASK)).values(), limit=64)
+    await each(cancel, documents, limit=64)
+
+
+async def cancel_recorded(server: Server, flow_run_id: UUID, reporter: Reporter, home: Cluster | None = None) -> None:
+    await cancel_documented(server, (await Document.all_of(server, flow_run_id, TASK)).values(), reporter, home)
 
 
 def cancel_flow_jobs(flow: Any, flow_run: FlowRun, state: Any) -> None:

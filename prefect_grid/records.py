@@ -17,7 +17,7 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 from prefect.client.schemas.sorting import ArtifactSort
 from pydantic import BaseModel, Field
 
-from gridjobs.lifecycle.record import check_version
+from gridjobs.lifecycle.record import Job, Record, check_version
 from prefect_grid.server import BRIEFLY, Server
 
 VERSION = 1
@@ -39,6 +39,8 @@ class Contents(BaseModel):
     progress: dict[str, Any] | None = None
     # The ids of the artifacts that show this task's jobs.
     shown: dict[str, UUID] = Field(default={})
+    # Whether the task waits for its job, which so has no reason to outlive it.
+    awaited: bool = False
     # What the flow run has given up its process for.
     deferred: dict[str, Any] | None = None
     # The name of the worker that watches this job.
@@ -95,6 +97,17 @@ class Document:
     @property
     def is_open(self) -> bool:
         return any(not job.get("closed") for job in (self.contents.record or {}).get("jobs", ()))
+
+    @property
+    def live(self) -> list[Job]:
+        """The jobs that have not been seen to end."""
+        record = self.contents.record
+        return [job for job in Record.from_dict(record).open if not job.ended] if record else []
+
+    @property
+    def unstopped(self) -> list[Job]:
+        """The live jobs that nobody has set out to cancel."""
+        return [job for job in self.live if not job.stop]
 
     def _data(self) -> dict[str, Any]:
         return self.contents.model_dump(mode="json", exclude_defaults=True)

@@ -19,6 +19,7 @@ import httpx
 
 from gridjobs.model.identity import digest
 from prefect_grid.caller import Caller, Tries, retries
+from prefect_grid.interrupts import Lookout
 from prefect_grid.records import TASK, Document
 from prefect_grid.server import Server
 
@@ -40,6 +41,10 @@ class Scope:
         self.documents: dict[str, Document] = {}
         # Of the run's jobs, so that a task which only waits for one masks them too.
         self.secrets: set[str] = set()
+        self.lookout = Lookout()
+        # Whether Ctrl-C has stopped a call in this pass through the flow.
+        self.interrupted = False
+        self._announced = False
         self._flow_run_id = caller.flow_run_ids[0] if caller.flow_run_ids else None
         self._root = weakref.ref(caller.root or self)
         self._loaded = False
@@ -64,6 +69,17 @@ class Scope:
         what, _, number = slot.rpartition("-")
         return int(number) < len(self._claims.get(what, ()))
 
+    def announce_ctrl_c(self, caller: Caller) -> None:
+        if not self._announced:
+            self._announced = True
+            caller.logger.warning(
+                "Ctrl-C: cancelling the jobs of this run's tasks. Another press may leave them running"
+            )
+
+    async def until_idle(self) -> None:
+        for hold in list(self._holds.values()):
+            await hold.released.wait()
+
     async def refresh(self, caller: Caller) -> None:
         """Have the documents as they are, for the caller's pass through the flow."""
         async with self._turn:
@@ -75,6 +91,7 @@ class Scope:
             # When one of several awaited tasks fails the flow, the others live on into its retry.
             await self._replace(list(self._holds.values()))
             self._pass, self._claims, self._loaded = (caller.run_count, caller.pass_id), {}, False
+            self.interrupted = self._announced = False
         if self._flow_run_id and (caller.distributed or not self._loaded):
             held = {slot: hold.document for slot, hold in self._holds.items()}
             self.documents = await Document.all_of(self.server, self._flow_run_id, TASK) | held

@@ -5,9 +5,6 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
-from prefect import task
-from prefect.cache_policies import NO_CACHE
-
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.model.handle import JobHandle
 from gridjobs.model.outcome import Outcome
@@ -16,12 +13,12 @@ from gridjobs.registry import DEFAULT_URL
 from prefect_grid import jobs
 from prefect_grid.calls import awaiting, blocking
 from prefect_grid.clusters import Target, Targets
+from prefect_grid.task_type import task
 
 Seconds = float | str | timedelta | None
 
 
-# Prefect's default cache would make one job of two that are alike, wherever results are persisted.
-@task(cache_policy=NO_CACHE)
+@task
 def run_job(spec: JobSpec, on: Targets = DEFAULT_URL, **options: Any) -> Outcome:
     """Run a job to its end and return the outcome; raise `JobFailed` unless it succeeded.
 
@@ -31,25 +28,25 @@ def run_job(spec: JobSpec, on: Targets = DEFAULT_URL, **options: Any) -> Outcome
     return blocking(lambda call: jobs.run(call, spec, on, RunOptions(**options)))
 
 
-@task(cache_policy=NO_CACHE)
+@task
 async def arun_job(spec: JobSpec, on: Targets = DEFAULT_URL, **options: Any) -> Outcome:
     """`run_job` for async flows."""
     return await awaiting(lambda call: jobs.run(call, spec, on, RunOptions(**options)))
 
 
-@task(cache_policy=NO_CACHE)
+@task
 def submit_job(spec: JobSpec, on: Target = DEFAULT_URL, key: str | None = None) -> JobHandle:
     """Start a job and return its handle, without waiting for it."""
     return blocking(lambda call: jobs.submit(call, spec, on, key))
 
 
-@task(cache_policy=NO_CACHE)
+@task
 async def asubmit_job(spec: JobSpec, on: Target = DEFAULT_URL, key: str | None = None) -> JobHandle:
     """`submit_job` for async flows."""
     return await awaiting(lambda call: jobs.submit(call, spec, on, key))
 
 
-@task(cache_policy=NO_CACHE)
+@task
 def wait_for_job(handle: JobHandle | str, on: Target = DEFAULT_URL, timeout: Seconds = None) -> Outcome:
     """Wait for a job's end and return the outcome; raise `JobFailed` unless it succeeded.
 
@@ -58,19 +55,19 @@ def wait_for_job(handle: JobHandle | str, on: Target = DEFAULT_URL, timeout: Sec
     return blocking(lambda call: jobs.wait(call, handle, on, timeout))
 
 
-@task(cache_policy=NO_CACHE)
+@task
 async def await_for_job(handle: JobHandle | str, on: Target = DEFAULT_URL, timeout: Seconds = None) -> Outcome:
     """`wait_for_job` for async flows."""
     return await awaiting(lambda call: jobs.wait(call, handle, on, timeout))
 
 
-@task(cache_policy=NO_CACHE)
+@task
 def cancel_job(handle: JobHandle | str, on: Target = DEFAULT_URL) -> None:
     """Ask for a job to end. It is no error if it has ended already."""
     blocking(lambda call: jobs.cancel(call, handle, on))
 
 
-@task(cache_policy=NO_CACHE)
+@task
 async def acancel_job(handle: JobHandle | str, on: Target = DEFAULT_URL) -> None:
     """`cancel_job` for async flows."""
     await awaiting(lambda call: jobs.cancel(call, handle, on))

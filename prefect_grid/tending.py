@@ -14,6 +14,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry, Cancelled, Crashed, InfrastructurePending, Scheduled, Submitting
 
 from gridjobs.aio import finish, first_of, forever
+from gridjobs.cluster import Cluster
 from gridjobs.lifecycle.record import now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.run import Run
@@ -26,7 +27,7 @@ from gridjobs.model.status import Cause, JobState, JobStatus
 from prefect_grid import states
 from prefect_grid.artifacts import ArtifactReporter
 from prefect_grid.clusters import reached
-from prefect_grid.hooks import cancel_recorded
+from prefect_grid.hooks import cancel_documented, cancel_recorded, listed
 from prefect_grid.records import TASK, Document
 from prefect_grid.server import Server
 
@@ -43,6 +44,8 @@ class TendedRun:
         self.server = server
         self.id = flow_run_id
         self.logger = logger
+        # The cluster that the run's own job is on, once that is known.
+        self.home: Cluster | None = None
 
     async def read(self) -> FlowRun | None:
         try:
@@ -75,6 +78,7 @@ class TendedRun:
             await run.cancel()
             done = await drive(run, should_cancel=never)
         await self._conclude(done, document.contents.slot, reschedules)
+        await self._see_to_tasks(document.contents.slot)
 
     async def _until_cancelled(self) -> Done | None:
         since = None
@@ -117,8 +121,28 @@ class TendedRun:
                 # Prefect's runner does this only if it is quicker than the flow's process, which Slurm signals too.
                 await self.set_state(AwaitingRetry(message="The job was preempted."))
 
+    async def _see_to_tasks(self, slot: str) -> None:
+        """Deal with the jobs that the run's tasks still have, now that its process is gone."""
+        run = await self.read()
+        if run is None or run.state is None or states.is_cancelled(run) or states.is_deferred(run):
+            return
+        if run.state.is_crashed() or (run.state.is_final() and not await self._was_started_again(slot)):
+            await self.cancel_leftovers(crashed=run.state.is_crashed())
+        elif not run.state.is_final():
+            documents = (await Document.all_of(self.server, self.id, TASK)).values()
+            if kept := listed(job for document in documents for job in document.unstopped):
+                self.logger.info("The flow run will be tried again, so its tasks' jobs are left for it: %s", kept)
+
+    async def cancel_leftovers(self, *, crashed: bool) -> None:
+        """A flow that got to its end may have meant to leave the jobs that no task waits for."""
+        documents = (await Document.all_of(self.server, self.id, TASK)).values()
+        left = [document for document in documents if document.live and (crashed or document.contents.awaited)]
+        if named := listed(job for document in left for job in document.unstopped):
+            self.logger.warning("The flow run will not be tried again, so its tasks' jobs are cancelled: %s", named)
+        await cancel_documented(self.server, left, Reporter(self.logger), self.home)
+
     async def finish_cancelling(self, run: FlowRun | None) -> None:
-        await cancel_recorded(self.server, self.id, Reporter(self.logger))
+        await cancel_recorded(self.server, self.id, Reporter(self.logger), self.home)
         if run is not None and run.state is not None and run.state.is_cancelling():
             await self.set_state(Cancelled(message="The flow run and its job were cancelled."))
 
@@ -152,7 +176,7 @@ class TendedRun:
         wait = replace(Wait.from_dict(document.contents.deferred or {}), log_limit=0)
         addresses = {job.cluster: document.contents.clusters[job.cluster] for job in wait.jobs}
         try:
-            async with reached(addresses, self.server) as clusters:
+            async with reached(addresses, self.server, self.home) as clusters:
                 news = await watch(wait, clusters, Reporter(self.logger))
             # A job that is unknown here may be on a cluster that only the flow's own host reaches by that URL.
             if all(status.state is not JobState.LOST for status in news.statuses.values()):

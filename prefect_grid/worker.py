@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, StateType, WorkerStatus
 from prefect.client.schemas.sorting import FlowRunSort
-from prefect.exceptions import InfrastructureNotAvailable, InfrastructureNotFound
+from prefect.exceptions import InfrastructureNotAvailable, InfrastructureNotFound, ObjectNotFound
 from prefect.workers.base import BaseWorker, BaseWorkerResult
 
 from gridjobs.aio import spawn
 from gridjobs.cluster import Cluster
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Record
+from gridjobs.lifecycle.record import Record, now
 from gridjobs.lifecycle.run import Run
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound
 from gridjobs.model.handle import JobHandle
@@ -24,18 +26,22 @@ from gridjobs.model.status import JobStatus
 from prefect_grid import states
 from prefect_grid.clusters import host_of, is_in_reach
 from prefect_grid.job_variables import GridJobConfiguration, GridVariables
-from prefect_grid.records import WORKER, Document
+from prefect_grid.records import TASK, WORKER, Document
 from prefect_grid.server import Server
 from prefect_grid.tending import PendingReporter, TendedRun
 
 if TYPE_CHECKING:
     from anyio.abc import TaskStatus
 
-_UNDER_WAY = filters.FlowRunFilterState(
-    type=filters.FlowRunFilterStateType(
-        any_=[StateType.PENDING, StateType.RUNNING, StateType.PAUSED, StateType.CANCELLING]
-    )
-)
+
+def _any_of(*types: StateType) -> filters.FlowRunFilterState:
+    return filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=list(types)))
+
+
+_UNDER_WAY = _any_of(StateType.PENDING, StateType.RUNNING, StateType.PAUSED, StateType.CANCELLING)
+_BROKEN_OFF = _any_of(StateType.CRASHED, StateType.FAILED)
+# How far back to look for runs that broke off while no worker was watching.
+_LOOK_BACK = timedelta(days=7)
 _DEFERRED = filters.FlowRunFilterState(name=filters.FlowRunFilterStateName(any_=[states.DEFERRED]))
 
 
@@ -72,6 +78,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
         self._tending: dict[asyncio.Task[Any], UUID] = {}
         self._adopting: asyncio.Task[None] | None = None
         self._just_started = True
+        self._others: set[str] = set()
         await super().setup()
 
     async def teardown(self, *exc_info: Any) -> None:
@@ -101,21 +108,26 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
         # A run that is resumed or rescheduled comes here again, with a new state.
         document = Document.new(self._server, flow_run.id, WORKER, str(flow_run.state_id))
         submitted: asyncio.Future[JobHandle] = asyncio.get_running_loop().create_future()
-        following = self._tend(flow_run, self._follow(flow_run, configuration, document, submitted))
+        tended = self._tended(flow_run)
+        following = self._tend(flow_run, self._follow(tended, flow_run, configuration, document, submitted))
         either: list[asyncio.Future[Any]] = [following, submitted]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not submitted.done():
+            if following.exception() and flow_run.run_count:
+                # Prefect crashes the run, whose earlier try may have left jobs for this one.
+                self._tend(flow_run, self._logging_errors(flow_run, tended.cancel_leftovers(crashed=True)))
             following.result()
         handle = str(submitted.result()) if submitted.done() else "none"
         if task_status is not None:
             task_status.started(handle)
         await asyncio.shield(following)
         # Apart from this call, so that a run without a job does not count against --limit.
-        self._tend(flow_run, self._logging_errors(flow_run, self._tended(flow_run).keep_while_deferred()))
+        self._tend(flow_run, self._logging_errors(flow_run, tended.keep_while_deferred()))
         return GridWorkerResult(identifier=handle, status_code=0)
 
     async def _follow(
         self,
+        tended: TendedRun,
         flow_run: FlowRun,
         configuration: GridJobConfiguration,
         document: Document,
@@ -124,9 +136,9 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
         async def reconnect(_: str) -> Cluster:
             return await (await self._configuration(flow_run)).connect(self._server)
 
-        tended = self._tended(flow_run)
         document.contents.worker = self.name
         async with await configuration.connect(self._server) as cluster:
+            tended.home = cluster
             # The flow sends its own log, so copying the job's output would show each line twice.
             options = RunOptions(queue_timeout=configuration.queue_timeout or None, log_limit=0)
             reporter = _Reporter(tended, document, submitted)
@@ -157,11 +169,11 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
         if self._work_pool is not None and (self._adopting is None or self._adopting.done()):
             self._adopting = spawn(self._adopt_all())
 
-    async def _runs_in(self, state: filters.FlowRunFilterState) -> list[FlowRun]:
+    async def _runs_in(self, state: filters.FlowRunFilterState, **more: Any) -> list[FlowRun]:
         queues = filters.WorkQueueFilter(name=filters.WorkQueueFilterName(any_=sorted(self._work_queues)))
         return await self._server.pages(
             lambda client, offset: client.read_flow_runs(
-                flow_run_filter=filters.FlowRunFilter(state=state),
+                flow_run_filter=filters.FlowRunFilter(state=state, **more),
                 work_pool_filter=filters.WorkPoolFilter(id=filters.WorkPoolFilterId(any_=[self.work_pool.id])),
                 work_queue_filter=queues if self._work_queues else None,
                 sort=FlowRunSort.ID_DESC,
@@ -175,10 +187,14 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
                 lambda client, offset: client.read_workers_for_work_pool(self.work_pool.name, offset=offset)
             )
             others = {worker.name for worker in workers if worker.status == WorkerStatus.ONLINE} - {self.name}
-            for flow_run in [*await self._runs_in(_UNDER_WAY), *await self._runs_in(_DEFERRED)]:
+            runs = [*await self._runs_in(_UNDER_WAY), *await self._runs_in(_DEFERRED)]
+            if self._just_started or self._others - others:
+                since: Any = now() - _LOOK_BACK
+                runs += await self._runs_in(_BROKEN_OFF, end_time=filters.FlowRunFilterEndTime(after_=since))
+            for flow_run in runs:
                 if flow_run.id not in (*self._tending.values(), *self._submitting_flow_run_ids):
                     await self._consider(flow_run, others)
-            self._just_started = False
+            self._just_started, self._others = False, others
         except Exception as error:
             self._logger.warning("Cannot look for jobs that no worker is watching: %s", error)
 
@@ -194,18 +210,32 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
         live = [document for document in documents if _record(document).open]
         if not documents or not all(map(is_ours, live or documents)) or flow_run.id in self._tending.values():
             return
+        if flow_run.state is not None and flow_run.state.is_final():
+            # A job that was never sent is not wanted any more.
+            live = [document for document in live if all(job.handle for job in _record(document).open)]
+            tasks = [] if live else (await Document.all_of(self._server, flow_run.id, TASK)).values()
+            if any(task.contents.awaited and task.unstopped for task in tasks):
+                self._tend(flow_run, self._logging_errors(flow_run, self._clear_up(flow_run)))
         if not live and flow_run.state_type in (StateType.PENDING, StateType.RUNNING):
             # A worker may have stopped between seeing the job end and saying so.
             live = documents
         if live or states.is_deferred(flow_run) or states.is_cancelled(flow_run):
             self._tend(flow_run, self._logging_errors(flow_run, self._adopt(flow_run, live)))
 
+    async def _clear_up(self, flow_run: FlowRun) -> None:
+        tended = self._tended(flow_run)
+        with contextlib.suppress(GridError, ObjectNotFound):
+            tended.home = await (await self._configuration(flow_run)).connect(self._server)
+        if (latest := await tended.read()) and latest.state_id == flow_run.state_id:
+            await tended.cancel_leftovers(crashed=flow_run.state_type is StateType.CRASHED)
+
     async def _adopt(self, flow_run: FlowRun, documents: list[Document]) -> None:
+        tended = self._tended(flow_run)
         for document in documents:
             self.get_flow_run_logger(flow_run).info("Worker %r takes over this flow run's job", self.name)
             submitted: asyncio.Future[JobHandle] = asyncio.get_running_loop().create_future()
-            await self._follow(flow_run, await self._configuration(flow_run), document, submitted)
-        await self._tended(flow_run).keep_while_deferred()
+            await self._follow(tended, flow_run, await self._configuration(flow_run), document, submitted)
+        await tended.keep_while_deferred()
 
     async def kill_infrastructure(
         self, infrastructure_pid: str, configuration: GridJobConfiguration, grace_seconds: int = 30

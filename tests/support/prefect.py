@@ -149,9 +149,10 @@ class PrefectServer:
         )
         return self.start("python", "-c", code, json.dumps(parameters), env=env)
 
-    def run_in(self, process):
-        """Return the flow run of a process that `script` started."""
-        name = eventually(lambda: re.search(r"Beginning flow run '(.*?)'", process.log.read_text()), PATIENCE)[1]
+    def run_in(self, process, after=0):
+        """Return the flow run of a process that `script` started: the first, past `after` characters of its log."""
+        beginning = re.compile(r"Beginning flow run '(.*?)'")
+        name = eventually(lambda: beginning.search(process.log.read_text(), after), PATIENCE)[1]
         return FlowRun(self, self.listed("flow_runs", flow_runs={"name": {"any_": [name]}})[0]["id"])
 
     def save(self, block, name):

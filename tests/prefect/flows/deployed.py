@@ -89,3 +89,11 @@ def spreads(url, out):
 @flow
 async def awaits_one(url, command):
     await arun_job(JobSpec(command=command), on=url)
+
+
+@flow
+def leaves(url, command, fails=False):
+    submit_job(JobSpec(name="left", command=command), on=url)
+    futures = run_job.map([JobSpec(name="mapped", command=command)] * 2, on=url)
+    assert not fails
+    futures.wait()
