@@ -1,6 +1,7 @@
 import importlib
 import os
 import pkgutil
+import tempfile
 
 from hypothesis import settings
 
@@ -9,6 +10,9 @@ import gridjobs
 # Tests reach nothing but loopback.
 os.environ.update(DO_NOT_TRACK="1", NO_GCE_CHECK="true", NO_PROXY="*", no_proxy="*")
 os.environ.pop("SLURM_JWT", None)
+# Nor do they leave notes in the user's state folder.
+_state = tempfile.TemporaryDirectory(prefix="gridjobs-state-", ignore_cleanup_errors=True)
+os.environ["XDG_STATE_HOME"] = _state.name
 
 # pytest rewrites our modules, as the package has a plugin. On CPython 3.11.7, that fails at random ("AST constructor
 # recursion depth mismatch") when a lazy import does it while another thread is parsing.

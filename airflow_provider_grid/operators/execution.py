@@ -22,6 +22,7 @@ from airflow_provider_grid.triggers.job import GridJobTrigger, news_of
 from gridjobs import registry, submitter
 from gridjobs.blocking import block_on
 from gridjobs.cluster import Cluster
+from gridjobs.launch.function import value_of
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import MemoryStore, Store, Turn
 from gridjobs.lifecycle.run import Run
@@ -183,7 +184,8 @@ class Execution:
         index = f"[{ti.map_index}]" if ti.map_index not in (None, -1) else ""
         label = f"{ti.dag_id}/{ti.run_id}/{ti.task_id}{index}"
         # A clear raises max_tries, and a retry does not.
-        return Turn(try_id=str(ti.try_number), generation=str(ti.max_tries), label=label)
+        siblings = f"{label.removesuffix(index)}/{ti.max_tries}" if index else ""
+        return Turn(try_id=str(ti.try_number), generation=str(ti.max_tries), label=label, siblings=siblings)
 
     def _with_secrets(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(sources := fields.get("secrets"), Mapping):
@@ -208,10 +210,17 @@ class Execution:
             options["per_cluster"] = {name: self._with_secrets(fields) for name, fields in changes.items()}
         return RunOptions(**options, timeout=None if detach else self._operator.execution_timeout)
 
+    def _value(self, done: Done) -> Any:
+        """The task may have been a function's when its job was submitted and be one no longer, or the reverse."""
+        outcome = done.checked()
+        if done.is_function is None or done.is_function == (self._operator.outcome_key != "return_value"):
+            return self._operator.task_value(outcome)
+        return value_of(outcome) if done.is_function else outcome.to_dict()
+
     def _conclude(self, done: Done) -> Any:
         operator, outcome = self._operator, done.outcome
         try:
-            value = operator.task_value(done.checked())
+            value = self._value(done)
         except JobFailed:
             if self._ti and operator.do_xcom_push:
                 self._ti.xcom_push(operator.outcome_key, outcome.to_dict())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
@@ -12,18 +13,51 @@ from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import ElementStatus, JobStatus
 
 
-def split(spec: JobSpec, size: int | None) -> list[JobSpec]:
-    """Return one spec for each native job of at most `size` elements. An empty array needs none."""
+def split(spec: JobSpec, size: int | None, weigh: Callable[[int], int] | None = None, most: int = 0) -> list[JobSpec]:
+    """Return one spec for each native job of at most `size` elements. An empty array needs none.
+
+    A part whose elements `weigh` more than `most` is split further. The others stay as they are, as keys count parts.
+    """
     if spec.array is None:
         return [spec]
     indices = spec.array.indices
     size = size or len(indices) or 1
-    parts = (spec.array.only(indices[start : start + size]) for start in range(0, len(indices), size))
-    return [spec.model_copy(update={"array": part}) for part in parts]
+    parts: list[list[int]] = []
+    load = 0
+    for position, index in enumerate(indices):
+        weight = weigh(index) if weigh else 0
+        load += weight
+        if position % size == 0 or (weight and load > most):
+            parts.append([])
+            load = weight
+        parts[-1].append(index)
+    return [spec.model_copy(update={"array": spec.array.only(part)}) for part in parts]
+
+
+def _as_answered(handle: JobHandle, parts: Sequence[JobStatus]) -> JobHandle:
+    """A job that has lost its key to a twin is answered for by that twin."""
+    answered = [part.handle.refs[0] if part.handle.refs else None for part in parts]
+    refs = tuple(
+        other if other and ref.token and other.token == ref.token and other.id != ref.id else ref
+        for ref, other in zip(handle.refs, answered, strict=True)
+    )
+    return handle if refs == handle.refs else JobHandle(handle.backend, refs)
+
+
+def is_about(status: JobStatus, handle: JobHandle) -> bool:
+    """Say whether a status is that of this handle, or of twins that stand for it."""
+    return [ref.token or ref for ref in status.handle.refs] == [ref.token or ref for ref in handle.refs]
+
+
+def elements_of(status: JobStatus) -> Iterable[tuple[int | None, ElementStatus]]:
+    """Return the elements by index; a plain job is the one element None."""
+    return [(None, status)] if status.elements is None else status.elements.items()
 
 
 def combine(handle: JobHandle, parts: Sequence[JobStatus]) -> JobStatus:
     """Return the status of a handle from those of its native jobs, which come in the handle's order."""
+    if len(parts) != 1 or parts[0].handle != handle:
+        handle = _as_answered(handle, parts)
     if len(parts) == 1 and (parts[0].elements is not None or not handle.refs[0].indices):
         return parts[0] if parts[0].handle == handle else replace(parts[0], handle=handle)
     elements: dict[int, ElementStatus] = {}
@@ -44,9 +78,13 @@ def combine(handle: JobHandle, parts: Sequence[JobStatus]) -> JobStatus:
     )
 
 
+def _has(ascending: Sequence[int], index: int) -> bool:
+    return ascending[bisect.bisect_left(ascending, index)] == index
+
+
 def holder(handle: JobHandle, element: int | None) -> JobRef:
     """Return the native job that runs an element."""
     for ref in handle.refs:
-        if element is None or not ref.indices or element in ref.indices:
+        if element is None or not ref.indices or (ref.indices[-1] >= element and _has(ref.indices, element)):
             return ref
     raise JobNotFound(f"Job {handle.id} has no element {element}")

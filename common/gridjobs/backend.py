@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from gridjobs.aio import forever
 from gridjobs.model.capacity import Capacity, Estimate
@@ -22,6 +22,9 @@ from gridjobs.model.identity import job_name
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobStatus
 from gridjobs.settings import Settings
+
+if TYPE_CHECKING:
+    from gridjobs.hosts import Host
 
 S = TypeVar("S", bound=Settings)
 Control = Literal["hold", "release", "suspend", "resume", "requeue", "delete"]
@@ -40,6 +43,7 @@ class Capabilities:
     `filters`: the `JobFilter` fields that it applies beyond the common ones.
     `why_not`: for a field or action that it lacks, what the user can do instead.
     `output`: whether output can be read. `exit_codes`: whether a failure carries the job's exit code.
+    `seals`: a spec's program runs inside `gridjobs.launch.job_script`, and so ends with a closing line.
     `same_host`: only processes on the submitting host can reach the job.
     """
 
@@ -50,6 +54,7 @@ class Capabilities:
     native_arrays: bool = False
     output: bool = True
     exit_codes: bool = True
+    seals: bool = True
     same_host: bool = False
 
 
@@ -65,6 +70,9 @@ class Submission:
     `avoid_nodes`: a wish, not a demand: machines that failed an earlier attempt.
     `variables`: more `GRID_*` variables, which `job_script` sets.
     `warn_after`: seconds of running after which `job_script` tells the job to save its work and stop.
+    `own_folder`: `spec.workdir` is the task's own folder under the setting `scratch`.
+    `looked_at`: when the look-up began that did not find the token; None for a key that was never sent.
+    `former_fingerprint`: what an earlier release made of the same spec, where that differs.
     """
 
     spec: JobSpec
@@ -78,6 +86,12 @@ class Submission:
     avoid_nodes: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     warn_after: int | None = None
+    own_folder: bool = False
+    looked_at: datetime | None = None
+    former_fingerprint: str | None = None
+
+    def is_known_by(self, fingerprint: str) -> bool:
+        return fingerprint in (self.fingerprint, self.former_fingerprint)
 
     def name(self, *, length: int = 200, strict: bool = False) -> str:
         """Return the user's name with both marks; `gridjobs.model.identity.split_job_name` takes it apart."""
@@ -86,10 +100,14 @@ class Submission:
 
 @dataclass(frozen=True)
 class Found:
-    """A job that carries a token that was looked for, and the fingerprint that it was created with."""
+    """A job that carries a token that was looked for, and the fingerprint that it was created with.
+
+    `sealed`: whether its script has the seal, which that of an earlier release lacks; None if that cannot be told.
+    """
 
     ref: JobRef
     fingerprint: str
+    sealed: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +143,10 @@ class Backend(ABC, Generic[S]):
     """Seconds between reads of a live job's output."""
     output_while_queued: bool = False
     """Read a job's output although it was last seen queued: worth it where reads are cheap and polls are slow."""
+    output_lags: bool = True
+    """Output and files may show some time after the job's end does."""
+    max_script_bytes: int | None = None
+    """The size of the largest script that the cluster takes. An array's rows are split among jobs to stay below it."""
     queue_timeout: float | None = None
     """Seconds after which a queued job is given up if the user names none, where it could no longer run anyway."""
     settle_time: float = 5.0
@@ -187,6 +209,14 @@ class Backend(ABC, Generic[S]):
         """Like `tail`, but only lines with `gridjobs.launch.result.MARK` are needed, which may be cheaper to get."""
         return await self.tail(ref, element, size)
 
+    async def has_output(self, ref: JobRef, element: int | None, sizes: Sequence[int]) -> bool:
+        """Say whether as much output can be read as a closing line that came by another way tells of."""
+        return True
+
+    async def vouches_for(self, ref: JobRef, element: int | None) -> bool:
+        """Say whether the cluster's word that a job succeeded can be trusted, although no closing line came."""
+        return True
+
     async def attach(self, native_id: str) -> JobRef:
         """Return the reference for an id as the cluster shows it. The core then checks that the job exists."""
         return JobRef(native_id)
@@ -202,11 +232,19 @@ class Backend(ABC, Generic[S]):
         """Return how many elements a native array may hold. Larger ones are split."""
         return None
 
+    async def shared_folder(self, job: Submission) -> tuple[Host, str] | None:
+        """Return where `stage_in` would copy to, if that is a folder which other tasks may use too."""
+        return None
+
+    async def folder_of(self, ref: JobRef) -> tuple[Host, str] | None:
+        """Return where a job ran, if the core is to copy its outputs from there."""
+        return None
+
     async def stage_in(self, job: Submission) -> None:
         """Copy `spec.inputs` before the job is created, unless the cluster does that itself."""
 
     async def stage_out(self, ref: JobRef, spec: JobSpec) -> None:
-        """Copy `spec.outputs` after the job has succeeded, unless the cluster does that itself."""
+        """Copy `spec.outputs` after the job has succeeded, unless the cluster or, by `folder_of`, the core does."""
 
     def needs_upkeep(self, options: Mapping[str, Any]) -> bool:
         """Say whether `upkeep` has to be called while a job with these options runs."""

@@ -6,15 +6,15 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field, replace
 
-from gridjobs import arrays
+from gridjobs import arrays, closings
 from gridjobs.aio import each, spawn
-from gridjobs.launch.result import MARK, TAIL_BYTES, read_result, without_result
+from gridjobs.launch.result import MARK, TAIL_BYTES, without_result
 from gridjobs.model.errors import GridError
 from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, PlainJson
+from gridjobs.model.status import ElementStatus, JobState, JobStatus, PlainJson
 from gridjobs.session import Session
 from gridjobs.updates import Updates
 
@@ -59,8 +59,20 @@ def split_lines(data: bytes, *, last: bool) -> tuple[list[str], bytes]:
     return lines, data[cut:]
 
 
-def _elements(status: JobStatus) -> Iterable[tuple[int | None, ElementStatus]]:
-    return [(None, status)] if status.elements is None else status.elements.items()
+async def _let_arrive(
+    session: Session, handle: JobHandle, items: list[tuple[int | None, ElementStatus]], patience: float | None
+) -> None:
+    """Wait for the output of those that have ended, as their next read is their last."""
+
+    async def wait(pair: tuple[int | None, ElementStatus]) -> None:
+        element, item = pair
+        if closings.is_due(session, ref := arrays.holder(handle, element), item):
+            with contextlib.suppress(GridError):  # Reading the output itself tells of it.
+                await closings.arrival_of(session, ref, element, item, patience)
+
+    if session.backend.output_lags and (ended := [pair for pair in items if pair[1].state.ended]):
+        closings.start_clocks(session, handle, ended)
+        await each(wait, ended, limit=256)
 
 
 async def _new_lines(
@@ -70,10 +82,13 @@ async def _new_lines(
 
     Lines of an array start with their element's index, unless `only` picks one element.
     """
-    for element, item in _elements(status):
-        slot = -1 if element is None else element
-        if slot in position.done or (only is not None and element != only):
-            continue
+    items = [
+        (element, item)
+        for element, item in arrays.elements_of(status)
+        if (-1 if element is None else element) not in position.done and only in (None, element)
+    ]
+    await _let_arrive(session, status.handle, items, patience)
+    for element, item in items:
         if item.state is JobState.QUEUED and (element is not None or not session.backend.output_while_queued):
             continue
         prefix = f"[{element}] " if element is not None and only is None else ""
@@ -177,7 +192,7 @@ async def last_lines(session: Session, handle: JobHandle, element: int | None, c
 async def read_results(
     session: Session, status: JobStatus, patience: float | None = None
 ) -> tuple[JobStatus, GridError | None]:
-    """Add what an ended job wrote to `$GRID_RESULT`. A success whose result is unusable becomes a failure.
+    """Add what an ended job's closing line tells, and its result. A success whose result is unusable becomes a failure.
 
     Trouble with reading never fails a job. It is returned, and a second call reads what is still missing.
     """
@@ -191,11 +206,7 @@ async def read_results(
             return item
         try:
             ref = arrays.holder(status.handle, element)
-            tail = await session.call(lambda: session.backend.result_tail(ref, element, TAIL_BYTES), patience=patience)
-            return replace(item, result=read_result(tail))
-        except ValueError as error:
-            if item.state is JobState.SUCCEEDED:
-                return replace(item, state=JobState.FAILED, cause=Cause.STAGING, reason=str(error))
+            return closings.judged(session, item, await closings.arrival_of(session, ref, element, item, patience))
         except GridError as error:
             if item.state is JobState.SUCCEEDED:
                 troubles.append(error)
@@ -205,7 +216,9 @@ async def read_results(
     def afresh(item: ElementStatus) -> ElementStatus:
         return replace(item, reason="") if item.reason.startswith(_UNREAD) else item
 
-    items = await each(completed, [(element, afresh(item)) for element, item in _elements(status)], limit=256)
+    pairs = [(element, afresh(item)) for element, item in arrays.elements_of(status)]
+    closings.start_clocks(session, status.handle, pairs)
+    items = await each(completed, pairs, limit=256)
     if status.elements is None:
         assert isinstance(items[0], JobStatus)
         return items[0], next(iter(troubles), None)
@@ -217,4 +230,7 @@ async def read_results(
 
 async def with_results(session: Session, status: JobStatus) -> JobStatus:
     """`read_results` for a caller who cannot wait for an outage to pass: the status's reason then names it."""
-    return (await read_results(session, status))[0]
+    status, _ = await read_results(session, status)
+    if status.warning:
+        log.warning("Job %s succeeded, but %s", status.handle.id, status.warning)
+    return status

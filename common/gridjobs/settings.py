@@ -13,6 +13,7 @@ from gridjobs.model.identity import digest
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import SecondsField
 from gridjobs.model.validation import Checked
+from gridjobs.model.values import as_word
 
 # A mapping, which URLs and forms can only give as JSON text.
 JsonObject = Annotated[dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
@@ -40,7 +41,10 @@ class Settings(Checked):
     """Settings that run a program on this host: refused in URLs, and in engines without the administrator's opt-in."""
 
     url: str = Field(description="Where the cluster is.")
-    workdir: str | None = Field(None, description="Where jobs run unless they say.")
+    scratch: str | None = Field(None, description="A folder on the cluster, under which each task gets a new one.")
+    workdir: str | None = Field(
+        None, description="One folder that all tasks share. Prefer scratch, which wins over it."
+    )
     defaults: JsonObject = Field({}, description="Spec fields for this site, under each job's own.")
     poll_interval: SecondsField | None = Field(None, description="Seconds between status calls.")
     retry_for: SecondsField = Field(120, description="Seconds for which a single call is retried. Waits never give up.")
@@ -59,6 +63,11 @@ class Settings(Checked):
             return JobSpec(**defaults).to_dict()
         except InvalidSpec as error:
             raise ValueError(str(error)) from None
+
+    @field_validator("scratch")
+    @classmethod
+    def _check_scratch(cls, scratch: str | None) -> str | None:
+        return as_word(scratch) if scratch else None
 
     @model_validator(mode="after")
     def _check_common(self) -> Self:

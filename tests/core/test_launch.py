@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 
@@ -7,9 +8,14 @@ import pytest
 from gridjobs import JobSpec
 from gridjobs.backend import Submission
 from gridjobs.launch import Stage, job_script
-from gridjobs.launch.result import MAX_RESULT_BYTES, read_result
+from gridjobs.launch.closing import read_closing
+from gridjobs.launch.result import MAX_RESULT_BYTES
 from gridjobs.testing.conformance import HOSTILE
 from tests.support.common import eventually
+
+
+def unmarked(text):
+    return re.sub(r"\[gridjobs result 2 .*\n", "", text)
 
 
 @pytest.fixture(params=["sh", "bash"])
@@ -31,9 +37,10 @@ def start(request, tmp_path):
 
 @pytest.fixture
 def run(start):
-    def run(*args, **kwargs):
+    def run(*args, marks=False, **kwargs):
         process = start(*args, **kwargs)
-        return process.communicate(timeout=60)[0], process.returncode
+        text = process.communicate(timeout=60)[0]
+        return text if marks else unmarked(text), process.returncode
 
     return run
 
@@ -82,7 +89,7 @@ def test_each_rank_gets_its_own_variables(run):
 
 def test_a_result_survives_exec_and_bad_ones_are_named(run):
     def result_of(line):
-        return read_result(run(command=line)[0].encode())
+        return read_closing(run(command=line, marks=True)[0].encode(), "g1token", None).result()
 
     assert result_of("""printf half; exec sh -c 'printf "[1,\\r\\n2]" >"$GRID_RESULT"'""") == [1, 2]
     assert result_of("true") is None
@@ -98,7 +105,7 @@ def test_a_forwarded_signal_reaches_the_program(start, tmp_path):
     process = start(Stage(forward=["USR1"], on_exit=['echo "end $grid_code"']), command=line)
     eventually((tmp_path / "ready").exists)
     process.send_signal(signal.SIGUSR1)
-    assert (process.communicate(timeout=60)[0], process.returncode) == ("got\nend 5\n", 5)
+    assert (unmarked(process.communicate(timeout=60)[0]), process.returncode) == ("got\nend 5\n", 5)
 
 
 @pytest.mark.parametrize(("ending", "code"), [("true", 75), ('touch "$GRID_DONE_FILE"', 0), ("exit 2", 2)])

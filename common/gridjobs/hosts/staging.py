@@ -23,6 +23,7 @@ MAX_ENTRIES = 100_000
 _HERE = LocalHost()
 _AT_ONCE = 4
 Copy = Callable[[str, str, int], Awaitable[None]]
+Approve = Callable[[str, str], Awaitable[None]]
 
 
 def check(spec: JobSpec) -> None:
@@ -63,8 +64,8 @@ def _check_apart(field: str, targets: Iterable[str]) -> None:
         seen.add(target)
 
 
-async def stage_in(host: Host, spec: JobSpec, workdir: str) -> None:
-    """Copy the inputs, having seen that all of them exist. Links among them are copied as what they point to."""
+async def input_trees(spec: JobSpec) -> dict[str, tuple[str, list[Entry]]]:
+    """Return where each input is and what it holds, by its path in the job. Links count as what they point to."""
     check(spec)
     trees = {}
     for inside, outside in spec.inputs.items():
@@ -73,6 +74,12 @@ async def stage_in(host: Host, spec: JobSpec, workdir: str) -> None:
             trees[_inside("inputs", inside)] = source, await _input_tree(source)
         except Rejected as error:
             raise InvalidSpec(f"The input {inside!r} cannot be copied. {error}") from None
+    return trees
+
+
+async def stage_in(host: Host, spec: JobSpec, workdir: str) -> None:
+    """Copy the inputs, having seen that all of them exist."""
+    trees = await input_trees(spec)
     if not trees:
         return
 
@@ -88,29 +95,49 @@ async def stage_in(host: Host, spec: JobSpec, workdir: str) -> None:
             await _place(host, source, target, entries, copy)
 
 
-async def stage_out(host: Host, spec: JobSpec, workdir: str) -> None:
-    """Copy the outputs. Those that can be copied are, before the rest are named in one error."""
-    check(spec)
+async def target_of(outside: str) -> str:
+    """Return the path on this machine that an output is copied to."""
+    return await _HERE.absolute(_outside("outputs", outside))
+
+
+async def fetch_output(host: Host, workdir: str, inside: str, outside: str, approve: Approve | None = None) -> None:
+    """Copy one output. `approve` sees the whole copy and its target before it is moved there, and may raise."""
 
     async def copy(source: str, target: str, mode: int) -> None:
         await host.fetch(source, Path(target), mode)
 
+    source, target = posixpath.join(await host.absolute(workdir), _inside("outputs", inside)), await target_of(outside)
+    entries = await _output_tree(host, source)
+    if not (isinstance(host, LocalHost) and await _same(source, target)):
+        # The user named this place, so a link to a folder is theirs to follow.
+        await _place(_HERE, source, await _HERE.real(target) or target, entries, copy, approve)
+    elif approve:
+        await approve(target, target)
+
+
+def not_copied(inside: str, error: Rejected) -> str:
+    return f"The output {inside!r} cannot be copied. {error}"
+
+
+async def stage_out(host: Host, spec: JobSpec, workdir: str) -> None:
+    """Copy the outputs unchecked. Those that can be copied are, before the rest are named in one error."""
+    check(spec)
     problems = []
     for inside, outside in spec.outputs.items():
-        source = posixpath.join(await host.absolute(workdir), _inside("outputs", inside))
-        target = await _HERE.absolute(_outside("outputs", outside))
         try:
-            entries = await _output_tree(host, source)
-            if not (isinstance(host, LocalHost) and await _same(source, target)):
-                # The user named this place, so a link to a folder is theirs to follow.
-                await _place(_HERE, source, await _HERE.real(target) or target, entries, copy)
+            await fetch_output(host, workdir, inside, outside)
         except Rejected as error:
-            problems.append(f"The output {inside!r} cannot be copied. {error}")
+            problems.append(not_copied(inside, error))
     if problems:
         raise Rejected("\n".join(problems))
 
 
-def _join(top: str, path: str) -> str:
+def missing(path: str) -> str:
+    hint = "; patterns are not expanded, so name their folder" if re.search(r"[*?]", path) else ""
+    return f"it does not exist{hint}"
+
+
+def join(top: str, path: str) -> str:
     return posixpath.join(top, path) if top and path else top or path
 
 
@@ -127,8 +154,8 @@ async def _input_tree(path: str, above: tuple[str, ...] = ()) -> list[Entry]:
         if entry.kind != "link":
             entries.append(entry)
             continue
-        for found in await _input_tree(_join(path, entry.path), (*above, real)):
-            entries.append(replace(found, path=_join(entry.path, found.path)))
+        for found in await _input_tree(join(path, entry.path), (*above, real)):
+            entries.append(replace(found, path=join(entry.path, found.path)))
         _check_count(_HERE, path, entries)
     return entries
 
@@ -137,7 +164,7 @@ async def _output_tree(host: Host, path: str) -> list[Entry]:
     """List an output. A link to a file is copied as that file; no link is ever made on this machine."""
     entries = []
     for entry in await _tree(host, await host.real(path) or path, path):
-        if entry.kind == "link" and await host.real(full := _join(path, entry.path)):
+        if entry.kind == "link" and await host.real(full := join(path, entry.path)):
             raise host.refusal("copy", full, "it is a link to a folder; name it as an output of its own")
         entries.append(Entry(entry.path, "file") if entry.kind == "link" else entry)
     return entries
@@ -146,14 +173,13 @@ async def _output_tree(host: Host, path: str) -> list[Entry]:
 async def _tree(host: Host, real: str, path: str) -> list[Entry]:
     entries = await host.walk(real)
     if not entries:
-        hint = "; patterns are not expanded, so name their folder" if re.search(r"[*?]", path) else ""
-        raise host.refusal("find", path, f"it does not exist{hint}")
+        raise host.refusal("find", path, missing(path))
     _check_count(host, path, entries)
     for entry in entries:
         if entry.path.startswith("/") or ".." in entry.path.split("/"):
             raise host.refusal("copy", path, f"its listing holds {entry.path!r}, which is not inside it")
         if entry.kind == "other":
-            raise host.refusal("copy", _join(path, entry.path), "it is neither a file nor a folder")
+            raise host.refusal("copy", join(path, entry.path), "it is neither a file nor a folder")
     return entries
 
 
@@ -172,7 +198,9 @@ async def _check_no_link(host: Host, top: str, folder: str) -> None:
         folder = posixpath.dirname(folder)
 
 
-async def _place(host: Host, source: str, target: str, entries: list[Entry], copy: Copy) -> None:
+async def _place(
+    host: Host, source: str, target: str, entries: list[Entry], copy: Copy, approve: Approve | None = None
+) -> None:
     """Copy a tree to `target` on `host`. Into a folder that exists, files are moved only once all have arrived."""
     await host.mkdir(posixpath.dirname(target))
     is_folder = any(entry.kind == "folder" for entry in entries)
@@ -181,24 +209,26 @@ async def _place(host: Host, source: str, target: str, entries: list[Entry], cop
     for entry in entries:
         found = there.get(entry.path)
         if found and (found == "folder") != (entry.kind == "folder") and (found != "link" or entry.kind == "folder"):
-            raise host.refusal("write", _join(target, entry.path), f"a {found} is in the way of the {entry.kind}")
+            raise host.refusal("write", join(target, entry.path), f"a {found} is in the way of the {entry.kind}")
     merging = there.get("") == "folder"
     # Inside a folder that exists: its parent may be another file system, or not the user's to write in.
     async with host.draft(posixpath.join(target, "_") if merging else target) as draft:
         folders = sorted((entry for entry in entries if entry.kind == "folder"), key=_depth)
         for _, level in groupby(folders, _depth):
-            await each(lambda folder: host.mkdir(_join(draft, folder.path), private=folder.private), level, _AT_ONCE)
+            await each(lambda folder: host.mkdir(join(draft, folder.path), private=folder.private), level, _AT_ONCE)
 
         async def copy_file(file: Entry) -> None:
             mode = (0o775 if file.executable else 0o664) & (0o700 if file.private else 0o777)
-            await copy(_join(source, file.path), _join(draft, file.path), mode)
+            await copy(join(source, file.path), join(draft, file.path), mode)
 
         async def move(path: str) -> None:
             if there.get(path) == "link":
-                await host.remove(_join(target, path))
-            await host.rename(_join(draft, path), _join(target, path))
+                await host.remove(join(target, path))
+            await host.rename(join(draft, path), join(target, path))
 
         await each(copy_file, [entry for entry in entries if entry.kind == "file"], _AT_ONCE)
+        if approve:
+            await approve(draft, target)
         if not merging:
             await move("")
             return

@@ -6,8 +6,10 @@ import ast
 import builtins
 import dis
 import inspect
+import io
 import json
 import shlex
+import tokenize
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, ModuleType
 from typing import Any
@@ -21,6 +23,9 @@ from gridjobs.model.validation import suggest
 
 MAX_ARGUMENT_BYTES = 2**20
 MAX_MODULE_BYTES = 2**20
+
+_HEAD = "#!/bin/sh\nprintf '%s' "
+_MIDDLE = ' >"$GRID_TMP/function.py" || exit\nexec '
 
 # Runs on the node, under any Python 3.8 or later. The value is wrapped, so that None differs from no result.
 _BOOTSTRAP = f"""
@@ -204,14 +209,42 @@ def _spec(
     for field in fields.keys() & {*PROGRAM_FIELDS, "args", "array"}:
         raise InvalidSpec(f"{field} cannot be set for a function, which is the job's program")
     job = {"name": name, "file": file.rpartition("/")[2], **job}
-    program = f"JOB = {json.dumps(job)!r}\n{_BOOTSTRAP}"
     words = [python] if isinstance(python, str) else list(python or ["python3"])
     interpreter = " ".join([quote_path(words[0]), *map(shlex.quote, words[1:])])
-    script = (
-        f"#!/bin/sh\nprintf '%s' {shlex.quote(program)} >\"$GRID_TMP/function.py\" || exit\n"
-        f'exec {interpreter} -u "$GRID_TMP/function.py"\n'
-    )
+    script = f'{_HEAD}{_quoted_program(job)}{_MIDDLE}{interpreter} -u "$GRID_TMP/function.py"\n'
     return JobSpec(**{"name": name, **fields}, script=script, array=None if job["items"] is None else len(job["items"]))
+
+
+def _quoted_program(job: Mapping[str, Any]) -> str:
+    return shlex.quote(f"JOB = {json.dumps(job)!r}\n{_BOOTSTRAP}")
+
+
+def call_in(spec: JobSpec) -> dict[str, Any] | None:
+    """Return the function and the arguments that a spec carries, or None if its program is something else."""
+    if not (spec.script and spec.script.startswith(f"{_HEAD}'JOB = ")):
+        return None
+    line = spec.script[len(f"{_HEAD}'JOB = ") :].partition("\n")[0].replace("'\"'\"'", "'")
+    try:
+        call: dict[str, Any] = json.loads(ast.literal_eval(line))
+    except (SyntaxError, TypeError, ValueError):
+        return None
+    return call
+
+
+def steady(spec: JobSpec) -> JobSpec:
+    """Return what identifies a job: for a function's, the spec without its place in its file and lines of comment."""
+    if (call := call_in(spec)) is None or spec.script is None:
+        return spec
+    call |= {"line": 1, "source": _without_comments(call["source"])}
+    rest = spec.script.rpartition(_MIDDLE)[2]
+    return spec.model_copy(update={"script": f"{_HEAD}{_quoted_program(call)}{_MIDDLE}{rest}"})
+
+
+def _without_comments(source: str) -> str:
+    lines = io.StringIO(source).readlines()
+    ends = [token for token in tokenize.generate_tokens(iter(lines).__next__) if token.type == tokenize.NL]
+    idle = {token.start[0] for token in ends if token.line.strip()[:1] in ("", "#") and token.line.count("\n") <= 1}
+    return "".join(line for number, line in enumerate(lines, 1) if number not in idle)
 
 
 def traceback_in(result: Any) -> str | None:

@@ -1,6 +1,6 @@
 """Writes the POSIX shell script that runs a spec's program on any cluster.
 
-The script stays alive as the program's parent, so that the result and the exit marker are written whatever the
+The script stays alive as the program's parent, so that the result and the closing line are written whatever the
 program does with `exec` or traps. It then ends as the program did, by the same exit code or the same signal.
 """
 
@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from shlex import join, quote
 
 from gridjobs.backend import Submission
-from gridjobs.launch.result import EMIT
+from gridjobs.launch import closing, seal
+from gridjobs.launch.variables import check_variables
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 
@@ -28,7 +29,7 @@ _SHELL = '"$(command -v bash || echo /bin/sh)"'
 class Stage:
     """How one cluster starts the script. All of this is shell written by the backend: quote users' text first.
 
-    `header`: lines right after `#!`.
+    `directives`: comments right after `#!`, for the scheduler. `header`: the first lines that run.
     `before`: lines that run ahead of the spec's variables and `setup`, in the same shell (bash where there is one).
     `variables`: expressions, as inside double quotes, for `GRID_RANK` and the like; the default is a lone rank.
     `index`: such an expression for the native array index. Leave it out for a job that runs one element.
@@ -39,8 +40,13 @@ class Stage:
     `kill_after`: for a cluster without time limits, seconds (or an expression) after which the script ends the
     program, prints `TIME_LIMIT_MARK` and exits with `TIME_LIMIT_CODE`.
     `on_start`, `on_exit`: lines for the script's start and end; the latter see the exit code as `$grid_code`.
+    `ledger`: where nodes share a disk, the place for the key's claim and the closing line; else that is printed.
+    `on_claim`: lines that only the job which has won its key runs.
+    `has_files`: the submitter copies the job's outputs, so the closing line describes them.
+    `closes`: false for a part of a native job, whose output is the user's alone.
     """
 
+    directives: Sequence[str] = ()
     header: Sequence[str] = ()
     before: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -53,6 +59,10 @@ class Stage:
     kill_after: int | str | None = None
     on_start: Sequence[str] = ()
     on_exit: Sequence[str] = ()
+    ledger: seal.Ledger | None = None
+    on_claim: Sequence[str] = ()
+    has_files: bool = False
+    closes: bool = True
 
 
 def quote_path(path: str) -> str:
@@ -68,30 +78,53 @@ def job_script(job: Submission, stage: Stage | None = None) -> str:
     spec = job.spec
     if not spec.has_program:
         raise InvalidSpec("The job has nothing to run; give command, script or script_path")
+    check_variables(spec)
     start = "\n".join([*stage.before, *_user_lines(spec), _exec_line(spec, stage)])
     lines = [
-        "#!/bin/sh",
         *stage.header,
         *_index_lines(spec, stage),
         *_variable_lines(job, stage),
         *stage.on_start,
+        *(seal.claim_lines(job.token, stage.ledger, stage.on_exit, stage.on_claim) if stage.ledger else stage.on_claim),
+        *_ending_lines(job, stage),
         *_folder_lines(job),
-        _write(start, "start"),
-        *([_write(spec.script, "script")] if spec.script else []),
+        *_write(start, "start"),
+        *(_write(spec.script, "script") if spec.script else []),
+        *(closing.before_program(spec) if stage.has_files else ()),
         *_run_lines(job, stage),
-        EMIT,
-        '[ "$grid_code" -gt 128 ] && [ -s "$GRID_TMP/note" ] && grid_signal=$((grid_code - 128)) || grid_signal=',
-        'rm -rf "$GRID_TMP"',
-        *stage.on_exit,
-        'if [ -n "$grid_signal" ]; then ulimit -c 0; trap - "$grid_signal" 2>/dev/null; kill "-$grid_signal" $$; fi',
-        'exit "$grid_code"',
+        '[ "$grid_code" -gt 128 ] && [ -s "$GRID_TMP/note" ] && grid_signal=$((grid_code - 128))',
+        'grid_end "$grid_code"',
     ]
-    return "\n".join(lines) + "\n"
+    return seal.whole(job.token, stage.directives, lines)
 
 
-def _write(text: str, name: str) -> str:
+def _ending_lines(job: Submission, stage: Stage) -> Iterator[str]:
+    """Define `grid_end CODE [COMPLAINT]`, the script's one way out."""
+    if stage.closes:
+        yield from closing.definitions(job.token, job.spec, in_file=bool(stage.ledger), has_files=stage.has_files)
+    yield 'grid_signal=; grid_own=; grid_end() { grid_code=$1; [ -z "$2" ] || echo "gridjobs: $2" >&2'
+    if stage.closes:
+        yield "grid_close"
+    yield '[ -z "$grid_own" ] || rm -rf "$grid_own"'
+    yield from stage.on_exit
+    yield 'if [ -n "$grid_signal" ]; then ulimit -c 0; trap - "$grid_signal" 2>/dev/null; kill "-$grid_signal" $$; fi'
+    yield 'exit "$grid_code"; }'
+
+
+def _write(text: str, name: str) -> Iterator[str]:
+    word = quote(text)
+    if "\r" in word:
+        # sbatch refuses a script with a DOS line end, even inside a value.
+        yield "grid_cr=$(printf '\\r')"
+        word = word.replace("\r", "'$grid_cr'")
     # printf is built in, so the kernel's limit on arguments does not apply.
-    return f"printf '%s\\n' {quote(text)} >\"$GRID_TMP/{name}\" || exit"
+    yield f'printf \'%s\\n\' {word} >"$GRID_TMP/{name}" || grid_end 1 "cannot write in $GRID_TMP; is its disk full?"'
+
+
+def row_bytes(row: Mapping[str, str]) -> int:
+    """Return how much one row of an array adds to the script, at the most."""
+    line = quote(f"99999) {'; '.join(_exports(row))} ;;")
+    return len(line.encode()) + line.count("\r") * len("'$grid_cr'")
 
 
 def _exports(values: Mapping[str, str]) -> list[str]:
@@ -134,12 +167,14 @@ def _variable_lines(job: Submission, stage: Stage) -> list[str]:
 def _folder_lines(job: Submission) -> Iterator[str]:
     if job.spec.workdir:
         path = quote_path(job.spec.workdir)
-        yield f"mkdir -p {path} && cd {path} || {{ echo 'gridjobs: cannot use the work directory' >&2; exit 1; }}"
-    yield 'GRID_TMP=$(mktemp -d "${TMPDIR:-/tmp}/grid.XXXXXX" 2>/dev/null || mktemp -d "$PWD/.grid.XXXXXX") || exit'
-    yield 'GRID_RESULT="$GRID_TMP/result.json"; export GRID_TMP GRID_RESULT'
+        yield f"{{ [ -d {path} ] || mkdir -p {path}; }} && cd {path} || grid_end 1 'cannot use the work directory'"
+    yield 'GRID_TMP=$(mktemp -d "${TMPDIR:-/tmp}/grid.XXXXXX" 2>/dev/null || mktemp -d "$PWD/.grid.XXXXXX") ||'
+    yield "  grid_end 1 'cannot make a temporary folder'"
+    yield 'grid_own=$GRID_TMP; GRID_RESULT="$GRID_TMP/result.json"; export GRID_TMP GRID_RESULT'
     if "GRID_CHECKPOINT_DIR" in job.variables:
         yield 'GRID_CHECKPOINT_DIR="$GRID_CHECKPOINT_DIR${GRID_ARRAY_INDEX:+/$GRID_ARRAY_INDEX}"'
-        yield 'mkdir -p -- "$GRID_CHECKPOINT_DIR" && GRID_CHECKPOINT_DIR=$(cd -- "$GRID_CHECKPOINT_DIR" && pwd) || exit'
+        yield 'mkdir -p -- "$GRID_CHECKPOINT_DIR" && GRID_CHECKPOINT_DIR=$(cd -- "$GRID_CHECKPOINT_DIR" && pwd) ||'
+        yield "  grid_end 1 'cannot use the folder for checkpoints'"
         yield 'GRID_STOP_FILE="$GRID_CHECKPOINT_DIR/.stop"; GRID_DONE_FILE="$GRID_CHECKPOINT_DIR/.done"'
         yield 'export GRID_STOP_FILE GRID_DONE_FILE; rm -f "$GRID_STOP_FILE" "$GRID_DONE_FILE"'
 
@@ -172,15 +207,17 @@ def _program(spec: JobSpec) -> str:
 
 
 # Starts the file "$0" through its "#!" line, so it needs no execute bit and its folder may be mounted noexec.
-# A file that was saved with CRLF or a BOM runs from a clean copy.
+# A file that was saved with CRLF or a BOM runs from a clean copy. The job's variables are set by now, so ours have
+# names that are nobody else's.
 _INTERPRET = f"""\
-f=$0; [ -r "$f" ] || {{ echo "gridjobs: cannot read the script $f" >&2; exit 127; }}
-cr=$(printf '\\r'); bom=$(printf '\\357\\273\\277'); IFS= read -r first <"$f"
-case $first in "$bom"* | *"$cr")
-  LC_ALL=C sed "1s/^$bom//; s/$cr\\$//" <"$0" >"$GRID_TMP/clean" && f=$GRID_TMP/clean; IFS= read -r first <"$f" ;;
+__gf=$0; [ -r "$0" ] || {{ echo "gridjobs: cannot read the script $0" >&2; exit 127; }}
+__gcr=$(printf '\\r'); __gbom=$(printf '\\357\\273\\277'); IFS= read -r __gline <"$0"
+case $__gline in "$__gbom"* | *"$__gcr")
+  LC_ALL=C sed "1s/^$__gbom//; s/$__gcr\\$//" <"$0" >"$GRID_TMP/clean" && __gf=$GRID_TMP/clean
+  IFS= read -r __gline <"$__gf" ;;
 esac
-case $first in '#!'*) set -f; exec ${{first#??}} "$f" "$@" ;; esac
-exec {_SHELL} "$f" "$@\""""
+case $__gline in '#!'*) set -f; exec ${{__gline#??}} "$__gf" "$@" ;; esac
+exec {_SHELL} "$__gf" "$@\""""
 
 
 def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
@@ -191,7 +228,8 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
         # In the foreground where possible: a background program cannot be sent SIGINT.
         yield f'{{ ({program} 2>&3 3>&-); grid_code=$?; }} 3>&2 2>"$GRID_TMP/note"'
         return
-    yield f"({program}) & grid_pid=$!"
+    # A shell gives a background program no input, and makes it deaf to two signals.
+    yield f"{{ (trap - INT QUIT; {program} <&3 3<&-) & }} 3<&0; grid_pid=$!"
     yield from (f"trap 'grid_woken=1; kill -s {name} $grid_pid 2>/dev/null' {name}" for name in stage.forward)
     if job.warn_after is not None:
         yield _timer("grid_warner", job.warn_after, ': >"$GRID_STOP_FILE"; kill -s USR1 $grid_pid')
@@ -210,7 +248,9 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
         yield "fi"
     if stage.kill_after is not None:
         yield "kill $grid_killer 2>/dev/null"
-        yield f"if [ -e \"$GRID_TMP/late\" ]; then echo '{TIME_LIMIT_MARK}' >&2; grid_code={TIME_LIMIT_CODE}; fi"
+        yield 'if [ -e "$GRID_TMP/late" ]; then'
+        yield f"  echo '{TIME_LIMIT_MARK}' >&2; grid_code={TIME_LIMIT_CODE}; grid_late=' late'"
+        yield "fi"
 
 
 def _timer(name: str, seconds: int | str, action: str) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from gridjobs import output
-from gridjobs.lifecycle import retry, verdict
+from gridjobs import closings, output
+from gridjobs.aio import each, first_of
+from gridjobs.lifecycle import outputs, retry, verdict
 from gridjobs.lifecycle.record import Job, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.starting import next_cluster
@@ -15,9 +17,13 @@ from gridjobs.lifecycle.task import Task
 from gridjobs.lifecycle.wording import happened, usage_summary
 from gridjobs.model.array import format_indices
 from gridjobs.model.errors import AuthError, GridError, Unavailable
+from gridjobs.model.identity import token_of
 from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
+from gridjobs.sharing import holds
 
 _RETRY_SECONDS = 30
+_RELEASE_SECONDS = 15
+_MOST_RESENDS = 3
 
 
 async def collect(task: Task, job: Job, reporter: Reporter) -> None:
@@ -35,18 +41,37 @@ async def collect(task: Task, job: Job, reporter: Reporter) -> None:
             job.not_before = now() + timedelta(seconds=min(_RETRY_SECONDS, patience))
             return
     job.collected = True
-    usage = usage_summary(job.status)
-    reporter.info(f"Job {job.status.handle.id} {happened(job.status)}" + (f" ({usage})" if usage else ""))
+    with contextlib.suppress(GridError):
+        if job.ending not in (None, task.ending(job.cluster)[0]):
+            reporter.warning(
+                f"The DAG or flow has changed since job {job.status.handle.id} was submitted. "
+                "The job is finished by the spec that it was submitted with"
+            )
+    usage, say = usage_summary(job.status), reporter.warning if job.status.warning else reporter.info
+    say(f"Job {job.status.handle.id} {happened(job.status)}" + (f" ({usage})" if usage else ""))
     await reporter.tell(job.cluster, job.status)
 
 
-async def fetch_outputs(task: Task, job: Job, reporter: Reporter) -> bool:
+async def fetch_outputs(task: Task, record: Record, job: Job, reporter: Reporter) -> bool:
     """Copy the outputs of a job that made its replica succeed. Return False if that must be tried again later."""
     assert job.status is not None
-    session, spec, refs = task.cluster(job)._session, task.base(job.cluster), job.status.handle.refs
+    ending, refs, jobs = record.ending_of(job), job.status.handle.refs, record.current
+    if not (refs and (ending.outputs or ending.inputs)):
+        return True
+    errand = outputs.Errand(
+        status=job.status,
+        outputs=ending.outputs,
+        inputs=ending.inputs,
+        delivery=task.delivery(record),
+        since=min((other.sent_at for other in jobs if other.sent_at), default=now()).timestamp(),
+        own_folder=token_of(task.key(record, job.replica)),
+        alone=not any(other.replica for other in jobs),
+        first=job.attempt == 1 or not task.is_piecewise,
+    )
     try:
-        if spec.outputs and refs:
-            await session.call(lambda: session.backend.stage_out(refs[0], spec))
+        for warning in await outputs.fetch(task.cluster(job)._session, errand):
+            reporter.warning(f"Job {refs[0].id} succeeded, but {warning}")
+            job.status = _warned(job.status, warning)
     except (Unavailable, AuthError) as error:
         reporter.warning(f"Waiting to copy the outputs of job {refs[0].id}: {error}")
         job.not_before = now() + timedelta(seconds=max(_RETRY_SECONDS, error.retry_after or 0))
@@ -57,6 +82,34 @@ async def fetch_outputs(task: Task, job: Job, reporter: Reporter) -> bool:
         job.status, job.outputs_missing = replace(job.status, **failure, elements=elements or None), True
         await reporter.tell(job.cluster, job.status)
     return True
+
+
+def _warned(status: JobStatus, text: str) -> JobStatus:
+    if status.elements is None:
+        return status.warned(text)
+    items = status.elements.items()
+    return status.with_elements(
+        {i: item.warned(text) if item.state is JobState.SUCCEEDED else item for i, item in items}
+    )
+
+
+async def let_go(task: Task, record: Record) -> None:
+    """Give up the task's holds in shared folders. One that is left lapses by itself."""
+    owner = task.delivery(record).owner
+    own = {token_of(task.key(record, job.replica)) for job in record.current}
+    jobs = [job for job in record.jobs if job.ended and job.handle and job.handle.refs and job.cluster in task.clusters]
+    latest = {(job.cluster, job.ending): job for job in jobs}.values()
+
+    async def release(job: Job) -> None:
+        assert job.handle is not None
+        session, ref = task.clusters[job.cluster]._session, job.handle.refs[0]
+        with contextlib.suppress(GridError):
+            place = await session.once(lambda: session.backend.folder_of(ref))
+            if place and place[1].rpartition("/")[2] not in own:
+                await holds.release(*place, owner)
+
+    if held := [job for job in latest if record.ending_of(job).inputs or record.ending_of(job).outputs]:
+        await first_of(each(release, held), timeout=_RELEASE_SECONDS)
 
 
 def follow_up(task: Task, record: Record, job: Job, latest: verdict.Units, reporter: Reporter) -> None:
@@ -81,7 +134,8 @@ def follow_up(task: Task, record: Record, job: Job, latest: verdict.Units, repor
     spec = task.as_run(job)
     groups: dict[retry.Remedy, dict[int | None, ElementStatus]] = {}
     for index, item in failures.items():
-        if remedy := decide(job, item, spec, task.options):
+        resend = item.reason == closings.CUT and job.resends < _MOST_RESENDS
+        if remedy := retry.RESEND if resend else decide(job, item, spec, task.options):
             groups.setdefault(remedy, {})[index] = item
     for remedy, items in groups.items():
         _try_again(task, record, job, remedy, items, reporter)
@@ -94,8 +148,8 @@ def _will_not_run_there(job: Job, status: JobStatus) -> bool:
 
 
 def _successor(job: Job, **changes: Any) -> Job:
-    kept = "replica attempt cluster indices changes avoid_nodes refused_by moves retries continues preemptions".split()  # noqa: SIM905
-    return Job(**{name: getattr(job, name) for name in kept} | changes)
+    kept = "replica attempt cluster indices changes avoid_nodes refused_by moves retries continues preemptions resends"
+    return Job(**{name: getattr(job, name) for name in kept.split()} | changes)
 
 
 def _try_again(
@@ -115,7 +169,8 @@ def _try_again(
         why=remedy.why,
         changes=job.changes | dict(remedy.changes),
         avoid_nodes=tuple(dict.fromkeys((*job.avoid_nodes, *nodes))),
-        retries=job.retries + (not remedy.continues),
+        retries=job.retries + (not remedy.continues and remedy is not retry.RESEND),
+        resends=job.resends + (remedy is retry.RESEND),
         continues=job.continues + remedy.continues,
         preemptions=job.preemptions + remedy.preempted,
         not_before=now() + timedelta(seconds=remedy.delay) if remedy.delay and not job.redo else None,

@@ -17,7 +17,7 @@ from gridjobs.model.handle import JobHandle
 from gridjobs.model.status import JobStatus
 from gridjobs.placement.plan import Plan
 
-VERSION = 1
+VERSION = 2
 # Why we are ending a job: the task was cancelled or started over, ran out of time, or was decided without it.
 Stop = Literal["cancelled", "timeout", "queue_timeout", "decided"]
 
@@ -62,6 +62,19 @@ class Turn:
     generation: str = ""
     label: str = ""
     """The task's name for people, as the webhook gets it."""
+    siblings: str = ""
+    """Shared by the tasks of one mapping, which have different labels. No two may have one file as an output."""
+
+
+class Ending(BaseModel):
+    """What the end of a job needs of the spec that it was submitted with, which may have been changed since."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    outputs: dict[str, str] = Field(default={})
+    inputs: tuple[str, ...] = ()
+    # Its result is a function's value, in a wrapping.
+    is_function: bool = False
 
 
 class Job(BaseModel):
@@ -87,6 +100,7 @@ class Job(BaseModel):
     retries: int = 0
     continues: int = 0
     preemptions: int = 0
+    resends: int = 0
 
     not_before: datetime | None = None
     delays: int = 0
@@ -94,6 +108,9 @@ class Job(BaseModel):
     sent_at: datetime | None = None
     # The memory and time that it was sent with: the spec may have been changed since.
     asked: dict[str, Any] = Field(default={})
+    # Its entry in the record's `endings`, and whether it was sent with the seal.
+    ending: str | None = None
+    sealed: bool = False
     handle: JobHandle | None = None
     queue_timeout: float | None = None
     queue_deadline: datetime | None = None
@@ -141,6 +158,10 @@ class Record(BaseModel):
     jobs: list[Job] = Field(default=[])
     jobs_made: int = 0
     announced: list[int] = Field(default=[])
+    endings: dict[str, Ending] = Field(default={})
+    # A digest of the data that the jobs since the last start-over work on, and the try in which that last changed.
+    subject: str | None = None
+    changed_in: str | None = None
 
     @classmethod
     def new(cls, turn: Turn) -> Record:
@@ -161,6 +182,9 @@ class Record(BaseModel):
     def current(self) -> list[Job]:
         """The jobs since the task was last started over."""
         return [job for job in self.jobs if job.epoch == self.epoch]
+
+    def ending_of(self, job: Job) -> Ending:
+        return self.endings.get(job.ending or "") or Ending()
 
     @property
     def open(self) -> list[Job]:

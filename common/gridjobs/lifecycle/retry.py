@@ -27,6 +27,9 @@ class Remedy:
     continues: bool = False
 
 
+RESEND = Remedy("its script was cut off on the way, and none of it ran")
+
+
 def wants_to_continue(item: ElementStatus) -> bool:
     return item.cause is Cause.EXIT_CODE and item.exit_code == CONTINUE_CODE
 

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Mapping
 from datetime import timedelta
 
-from gridjobs import submitter
+from gridjobs import arrays, submitter
 from gridjobs.aio import each
 from gridjobs.cluster import Cluster
 from gridjobs.lifecycle import ending, starting, stopping, verdict, webhook
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Job, Ledger, MemoryStore, Record, Store, Turn, now
+from gridjobs.lifecycle.record import VERSION, Job, Ledger, MemoryStore, Record, Store, Turn, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done, News, Wait, Watched
 from gridjobs.lifecycle.task import Task
@@ -42,9 +42,9 @@ class Run:
         self.clusters = clusters
         self.reporter = reporter or Reporter()
         self._options = options or RunOptions()
-        self._task = Task(spec, clusters, self._options)
-        self._store = store or MemoryStore()
         self._turn = turn or Turn()
+        self._task = Task(spec, clusters, self._options, self._turn)
+        self._store = store or MemoryStore()
         self._detach = detach
         self._ledger: Ledger | None = None
         specs = self._task.specs.values()
@@ -72,6 +72,8 @@ class Run:
             if record.plan is None and not record.open:
                 await starting.plan(self._task, record, self.reporter)
             elif not closed and (jobs := starting.due(self._task, record)):
+                if self._would_mix(record, jobs):
+                    continue
                 refusals += await each(lambda job: starting.submit(self._task, ledger, job, self.reporter), jobs, 64)
             elif not closed:
                 break
@@ -82,6 +84,7 @@ class Run:
             return self._detached(record)
         if record.open:
             return self._wait(record)
+        await ending.let_go(self._task, record)
         errors = [error for error in refusals if error]
         if errors and not any(job.handle for job in record.current):
             if len({str(error) for error in errors}) == 1:
@@ -101,6 +104,8 @@ class Run:
             return self._ledger
         turn, data = self._turn, await self._store.load()
         record = Record.from_dict(data) if data else Record.new(turn)
+        if record.version < VERSION:
+            self._migrate(record)
         if record.generation != turn.generation:
             self._start_over(record)
         elif record.try_id != turn.try_id and not self._same_elements(record):
@@ -114,6 +119,32 @@ class Run:
             record.try_id, record.generation, record.announced = turn.try_id, turn.generation, []
         self._ledger = Ledger(record, self._store)
         return self._ledger
+
+    def _migrate(self, record: Record) -> None:
+        """Version 1 kept nothing of the spec, so today's has to do for the jobs that it sent."""
+        for job in record.jobs:
+            if job.cluster in self.clusters and (job.sent_at or job.handle):
+                self._task.note_ending(record, job)
+        record.version, record.subject = VERSION, self._task.subject
+
+    def _would_mix(self, record: Record, due: list[Job]) -> bool:
+        """Plan anew, and say so, if new jobs would carry on work that was begun on other data."""
+        task = self._task
+        if record.subject == task.subject:
+            return False
+        if not (task.is_piecewise or any(job.indices is not None for job in due)):
+            record.subject = task.subject
+            return False
+        if not any(job.handle or job.sent_at for job in record.current):
+            record.jobs, record.plan = [job for job in record.jobs if job.epoch != record.epoch], None
+            return True
+        what = "The task's rows, arguments, variables or inputs have changed"
+        if record.changed_in == record.try_id:
+            raise InvalidSpec(f"{what} again while it ran; they must stay the same from one visit to the next")
+        self.reporter.warning(f"{what} since its earlier jobs, so it starts over")
+        record.changed_in = record.try_id
+        self._start_over(record)
+        return True
 
     def _start_over(self, record: Record) -> None:
         record.jobs = [job for job in record.jobs if not job.ended]
@@ -146,7 +177,7 @@ class Run:
         async def update(job: Job) -> None:
             assert job.handle is not None
             status = news.statuses.get(job.number)
-            status = status if status and status.handle == job.handle else None
+            status = status if status and arrays.is_about(status, job.handle) else None
             job.has_results = status is not None and job.number in news.with_results
             job.started |= job.number in news.started or (status is not None and status.state is not JobState.QUEUED)
             if status is not None and status.state.ended:
@@ -212,7 +243,7 @@ class Run:
             return
         if verdict.replica_of(record, job.replica, self._options).succeeded:
             job.closed = False
-            job.closed = await ending.fetch_outputs(self._task, job, self.reporter)
+            job.closed = await ending.fetch_outputs(self._task, record, job, self.reporter)
 
     def _abandon(self, job: Job) -> None:
         """Give up on a job that will not be seen to end. It gets no successor, and the next try cancels it again."""

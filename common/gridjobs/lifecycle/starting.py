@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 from collections import Counter
 from datetime import timedelta
 
 from gridjobs import submitter
 from gridjobs.aio import each
+from gridjobs.lifecycle import outputs
 from gridjobs.lifecycle.record import Job, Ledger, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.stopping import never_made
@@ -48,7 +50,7 @@ async def plan(task: Task, record: Record, reporter: Reporter) -> None:
         array = task.base(name).array
         indices = format_indices(array.indices) if array else None
         task.add(record, Job(cluster=name, replica=replica, moves=moves, indices=indices))
-    record.plan = decided
+    record.plan, record.subject = decided, task.subject
 
 
 async def _where_already(task: Task, record: Record, replicas: int) -> dict[int, tuple[str, int]]:
@@ -125,6 +127,9 @@ async def submit(task: Task, ledger: Ledger, job: Job, reporter: Reporter) -> Gr
         cluster.render(order.spec)
     elif task.options.resubmit:
         job.asked = task.as_run(job).model_dump(mode="json", include={"memory", "time_limit"}, exclude_none=True)
+    if first:
+        task.note_ending(record, job)
+        job.sealed = True
     job.sent_at, job.not_before = job.sent_at or now(), None
     limit = task.options.queue_timeout
     job.queue_timeout = cluster._backend.queue_timeout if limit is None else limit
@@ -133,8 +138,19 @@ async def submit(task: Task, ledger: Ledger, job: Job, reporter: Reporter) -> Gr
     # A cluster that has taken a job of this task is set up rightly, so silence or a lapsed sign-in will pass.
     proven = any(other.handle and other.cluster == job.cluster for other in record.jobs)
     patience = min(_FAILOVER_PATIENCE, cluster._settings.retry_for) if elsewhere or proven or not first else None
+    if record.deadline is not None:
+        left = max((record.deadline - now()).total_seconds(), 0)
+        patience = min(cluster._settings.retry_for if patience is None else patience, left)
     try:
+        if first:
+            await outputs.speak_for(record.ending_of(job).outputs, task.delivery(record))
+        elif job.ending != task.ending(job.cluster)[0]:
+            await _settle_ending(task, ledger, job, order, patience)
         job.handle = await submitter.submit(cluster._session, order, patience)
+    except asyncio.CancelledError:
+        if first and not order.in_flight:
+            job.sent_at = None
+        raise
     except GridError as error:
         if not error.maybe_done:
             job.sent_at = None
@@ -154,6 +170,17 @@ async def submit(task: Task, ledger: Ledger, job: Job, reporter: Reporter) -> Gr
         reporter.info(f"Job {job.handle.id} is on {job.cluster}{attempt}; its handle is {job.handle!s:.500}")
     await reporter.tell(job.cluster, JobStatus(handle=job.handle, name=job.name or "", state=JobState.QUEUED))
     return None
+
+
+async def _settle_ending(task: Task, ledger: Ledger, job: Job, order: submitter.Order, patience: float | None) -> None:
+    """The spec has changed since a submit that never reported back. It is the job's only if that left nothing."""
+    try:
+        found = await submitter.find(task.cluster(job)._session, order, patience)
+    except GridError as error:
+        raise Unavailable(str(error), maybe_done=True, retry_after=error.retry_after) from error
+    if not found.refs:
+        task.note_ending(ledger.record, job)
+        await ledger.save()
 
 
 def _start_queue_clock(job: Job) -> None:

@@ -64,10 +64,11 @@ class News(_Versioned):
 
 @dataclass(frozen=True)
 class Done:
-    """The task's end. `message` explains it to a person."""
+    """The task's end. `message` explains it to a person. `is_function`: the job was a function's, if that is known."""
 
     outcome: Outcome
     message: str
+    is_function: bool | None = None
 
     def checked(self) -> Outcome:
         """Return the outcome, or raise `JobFailed` if the task has ended without success."""

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import json
+import posixpath
 from collections.abc import Mapping
 from typing import Any
 
 from gridjobs import submitter
 from gridjobs.cluster import Cluster
+from gridjobs.launch.function import call_in, steady
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Job, Record, now
+from gridjobs.lifecycle.record import Ending, Job, Record, Turn, now
 from gridjobs.model.array import format_indices
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
-from gridjobs.model.identity import token_of
+from gridjobs.model.identity import digest, fingerprint_of, token_of
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import parse_duration, parse_size
 from gridjobs.placement.planner import specs_by_cluster
+from gridjobs.sharing.deliveries import Delivery
+from gridjobs.sharing.holds import Owner
 
 # Each element that is started in turn has its own entry in the record, which is saved whole.
 MAX_IN_TURN = 2000
 
 
 class Task:
-    def __init__(self, spec: JobSpec, clusters: Mapping[str, Cluster], options: RunOptions) -> None:
+    def __init__(self, spec: JobSpec, clusters: Mapping[str, Cluster], options: RunOptions, turn: Turn) -> None:
+        self._spec = spec
+        self._turn = turn
+        self._endings: dict[str, tuple[str, Ending]] = {}
         self.clusters = clusters
         self.options = options
         self.specs = specs_by_cluster(spec, list(clusters), options.per_cluster)
@@ -46,6 +55,40 @@ class Task:
                 raise InvalidSpec("checkpoint needs a time_limit that is longer than its warn_before")
             self._resolved[name] = spec
         return self._resolved[name]
+
+    @functools.cached_property
+    def subject(self) -> str:
+        """A digest of the data that the task works on. Its program and resources may be mended without changing it."""
+        call = call_in(self._spec) or {}
+        fields = self._spec.model_dump(mode="json", include={"array", "args", "env", "inputs"})
+        return digest(
+            json.dumps([fields, [call.get(name) for name in ("items", "args", "kwargs")]], sort_keys=True), 16
+        )
+
+    @property
+    def is_piecewise(self) -> bool:
+        """Whether a later job builds on what earlier ones have done."""
+        return self._spec.array is not None or self.options.checkpoint is not None
+
+    def ending(self, cluster: str) -> tuple[str, Ending]:
+        """Return what the end of a job needs of today's spec, under a name that changes with that spec."""
+        if cluster not in self._endings:
+            spec = self.base(cluster)
+            inputs = tuple(map(posixpath.normpath, spec.inputs))
+            ending = Ending(outputs=spec.outputs, inputs=inputs, is_function=call_in(spec) is not None)
+            name = digest(fingerprint_of(steady(self.specs[cluster])) + ending.model_dump_json(), 10)
+            self._endings[cluster] = name, ending
+        return self._endings[cluster]
+
+    def note_ending(self, record: Record, job: Job) -> None:
+        job.ending, ending = self.ending(job.cluster)
+        record.endings = {**record.endings, job.ending: ending}
+
+    def delivery(self, record: Record) -> Delivery:
+        """Return how the task is known to others that use the same files."""
+        mark = token_of(self.options.key or record.nonce)
+        label = self._turn.label or f"{self._spec.name or 'the task'} {self.options.key or mark[2:8]!r}"
+        return Delivery(owner=mark, label=label, siblings=self._turn.siblings)
 
     def as_run(self, job: Job) -> JobSpec:
         self.cluster(job)
@@ -105,6 +148,7 @@ class Task:
             assert limit is not None
             warn_after = max(int((limit - checkpoint.warn_before).total_seconds()), 1)
             variables["GRID_CHECKPOINT_DIR"] = f"{checkpoint.dir}/{token_of(self.key(record, job.replica))}"
+        known = self.delivery(record)
         return submitter.Order(
             spec=self._adapted(self.specs[job.cluster], job),
             key=job.key,
@@ -117,4 +161,6 @@ class Task:
             avoid_nodes=job.avoid_nodes,
             variables=variables,
             warn_after=warn_after,
+            sealed=ours and job.sealed,
+            owner=Owner(known.owner, known.label, fetches=True),
         )

@@ -125,7 +125,8 @@ async def conclude(record: Record, options: RunOptions, clusters: Mapping[str, C
         notes.append(f"That was attempt {decisive.job.attempt}, made because {decisive.job.why}.")
     where = decisive.job.cluster
     own_fault = decisive.job.stop is None
-    return await explain(clusters.get(where), where, status, reporter, decisive.element, jobs, notes, own_fault)
+    done = await explain(clusters.get(where), where, status, reporter, decisive.element, jobs, notes, own_fault)
+    return replace(done, is_function=record.ending_of(decisive.job).is_function)
 
 
 async def explain(

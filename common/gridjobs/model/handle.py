@@ -15,6 +15,7 @@ from gridjobs.model.array import format_indices, parse_indices
 from gridjobs.model.errors import InvalidSpec
 
 _VERSION = 1
+_SEALS = {"1": True, "maybe": None}
 _HANDLE = re.compile(r"grid(\d{1,4}):([a-z0-9_]+):(\S*)")
 
 
@@ -37,6 +38,14 @@ class JobRef:
     def get(self, name: str, default: str = "") -> str:
         """Return one of the backend's own values."""
         return next((value for key, value in self.data if key == name), default)
+
+    @property
+    def sealed(self) -> bool | None:
+        """Whether the job's script ends with a closing line; None for one that was found and may be of any release."""
+        return _SEALS.get(self.get("seal"), False)
+
+    def with_seal(self, sealed: bool | None) -> JobRef:
+        return self.having(seal=next((mark for mark, meaning in _SEALS.items() if meaning is sealed), ""))
 
     def having(self, **values: str) -> JobRef:
         """Return a copy with more of the backend's own values. Empty ones are left out."""

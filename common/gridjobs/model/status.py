@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
@@ -45,6 +45,7 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
+_WARNING = "warning: "
 _adapters: dict[type, TypeAdapter[Any]] = {}
 
 
@@ -93,6 +94,17 @@ class ElementStatus(PlainJson):
     nodes: tuple[str, ...] = ()
     usage: Usage | None = None
     result: Any = None
+
+    @property
+    def warning(self) -> str:
+        """What is in doubt although the job has succeeded. It is the end of `reason`."""
+        return self.reason.partition(_WARNING)[2] if self.state is JobState.SUCCEEDED else ""
+
+    def warned(self, text: str) -> Self:
+        if not text or text in self.warning:
+            return self
+        addition = text if self.warning else _WARNING + text
+        return replace(self, reason="; ".join(filter(None, (self.reason, addition))))
 
     @property
     def run_seconds(self) -> float | None:
@@ -175,4 +187,7 @@ def _tally(elements: Mapping[int, ElementStatus], name_them: bool) -> str:
         if indices := [index for index, item in elements.items() if item.state is state]:
             which = f" (elements {format_indices(indices)})" if name_them and state is not JobState.SUCCEEDED else ""
             parts.append(f"{len(indices)} {state}{which}")
-    return ", ".join(parts) or "the array is empty"
+    tally = ", ".join(parts) or "the array is empty"
+    if name_them and (doubted := [index for index, item in elements.items() if item.warning]):
+        return f"{tally}; {_WARNING}elements {format_indices(doubted)}: {elements[doubted[0]].warning}"
+    return tally

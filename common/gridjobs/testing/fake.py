@@ -119,6 +119,7 @@ class FakeBackend(Backend[FakeSettings]):
         fields=frozenset(JobSpec.model_fields),
         actions=frozenset({"hold", "release", "suspend", "resume", "requeue", "signal", "jobs", "history", "capacity"}),
         native_arrays=True,
+        seals=False,
     )
     output_interval = 0.02
     settle_time = 0

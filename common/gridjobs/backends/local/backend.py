@@ -12,6 +12,7 @@ import shutil
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
@@ -21,12 +22,12 @@ from gridjobs.backends.local.machine import Machine, detect
 from gridjobs.backends.local.records import PLAIN, QUEUED, RUNNING, SUSPENDED, Definition, Share
 from gridjobs.backends.local.settings import STATE_VARIABLE, LocalSettings
 from gridjobs.backends.local.store import ACTIVE, Layout, Store, UnusableState
-from gridjobs.hosts import LocalHost, staging
+from gridjobs.hosts import Host, LocalHost, staging
+from gridjobs.launch import seal
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec, JobNotFound, Rejected, Unavailable
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobStatus
 from gridjobs.model.units import Size
 
@@ -54,6 +55,7 @@ class LocalBackend(Backend[LocalSettings]):
     poll_interval = 2.0
     output_interval = 0.2
     output_while_queued = True
+    output_lags = False
     settle_time = 0.0
 
     def __init__(self, settings: LocalSettings) -> None:
@@ -133,7 +135,7 @@ class LocalBackend(Backend[LocalSettings]):
             wake_dispatcher(self._layout, news=False)
             with store.writing():
                 if found := store.by_token(job.token):
-                    if found["fingerprint"] != job.fingerprint:
+                    if not job.is_known_by(found["fingerprint"]):
                         raise Rejected(f"The key already names job {found['id']}, which has another spec")
                     return JobRef(str(found["id"]))
                 number = store.add(
@@ -156,20 +158,40 @@ class LocalBackend(Backend[LocalSettings]):
 
     async def stage_in(self, job: Submission) -> None:
         workdir = translate.workdir_of(job, self._layout)
-        # Nothing is copied for a job that will be refused.
-        await self._with_store(lambda _: translate.define(job.spec, workdir, self.settings, self._machine))
+        await self._check_fit(job, workdir)
         await staging.stage_in(LocalHost(), job.spec, str(workdir))
 
-    async def stage_out(self, ref: JobRef, spec: JobSpec) -> None:
+    async def shared_folder(self, job: Submission) -> tuple[Host, str] | None:
+        if job.spec.workdir is None or job.own_folder:
+            return None
+        workdir = translate.workdir_of(job, self._layout)
+        await self._check_fit(job, workdir)
+        return LocalHost(), str(workdir)
+
+    async def _check_fit(self, job: Submission, workdir: Path) -> None:
+        """Nothing is written for a job that will be refused."""
+        await self._with_store(lambda _: translate.define(job.spec, workdir, self.settings, self._machine))
+
+    async def folder_of(self, ref: JobRef) -> tuple[Host, str]:
         job = await self._with_store(lambda store: self._require(store, ref))
-        await staging.stage_out(LocalHost(), spec, Definition.loads(job["definition"]).workdir)
+        return LocalHost(), Definition.loads(job["definition"]).workdir
+
+    def _ref_of(self, job: sqlite3.Row, elements: Sequence[sqlite3.Row]) -> JobRef:
+        return report.ref_of(job, elements).with_seal(self._is_sealed(job))
+
+    def _is_sealed(self, job: sqlite3.Row) -> bool:
+        with contextlib.suppress(FileNotFoundError), self._layout.script(job["id"]).open("rb") as script:
+            return seal.is_sealed(script.read(100).decode(errors="replace"))
+        return False
 
     async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
         def find(store: Store) -> dict[str, Found]:
             rows = [row for job in jobs if (row := store.by_token(job.token))]
             if any(row["ended"] is None for row in rows):
                 self._revive(store)
-            return {row["token"]: Found(JobRef(str(row["id"])), row["fingerprint"]) for row in rows}
+            return {
+                row["token"]: Found(JobRef(str(row["id"])), row["fingerprint"], self._is_sealed(row)) for row in rows
+            }
 
         return await self._with_store(find)
 
@@ -206,7 +228,7 @@ class LocalBackend(Backend[LocalSettings]):
         def attach(store: Store) -> JobRef:
             with store.reading():
                 job = self._require(store, JobRef(native_id))
-                return report.ref_of(job, store.elements(job["id"]))
+                return self._ref_of(job, store.elements(job["id"]))
 
         return await self._with_store(attach)
 
@@ -280,7 +302,7 @@ class LocalBackend(Backend[LocalSettings]):
             query = "SELECT * FROM jobs WHERE id < ? AND (ended IS NULL OR ended > ?) ORDER BY id DESC LIMIT 100"
             with store.reading():
                 jobs = [(job, store.elements(job["id"])) for job in store.rows(query, before, oldest_end)]
-            return [report.status_of(self.handle(report.ref_of(*job)), *job, self._layout) for job in jobs]
+            return [report.status_of(self.handle(self._ref_of(*job)), *job, self._layout) for job in jobs]
 
         before = 2**62
         while statuses := await self._with_store(functools.partial(page, before)):

@@ -36,6 +36,7 @@ def script_of(job: Submission, settings: LocalSettings) -> str:
             *([_NO_MODULES] if settings.lenient else []),
         ],
         launcher=f'"$GRID_LOCAL_PYTHON" -I -S "$GRID_LOCAL_RANKS" {ranks}' if ranks > 1 else "",
+        has_files=True,
     )
     # The supervisor starts the script in the work directory.
     return job_script(replace(job, spec=job.spec.model_copy(update={"workdir": None})), stage)

@@ -75,6 +75,7 @@ def _flavors_in(offer: Row, source: str) -> list[Flavor]:
 
 class OpenIBackend(ListedBackend[OpenISettings]):
     capabilities = Capabilities(
+        seals=False,
         fields=frozenset(
             {"script_path", "args", "name", "image", "cpus", "memory", "gpus", "gpu_type", "nodes", "partition"}
         ),

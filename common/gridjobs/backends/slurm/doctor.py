@@ -34,7 +34,7 @@ async def diagnose(
         await host.read(probe)
         await host.remove(probe)
     except GridError as error:
-        yield Check("work directory", False, str(error), "set workdir to a folder of yours that the nodes share")
+        yield Check("work directory", False, str(error), "set scratch to a folder of yours that the nodes share")
     else:
         yield Check("work directory", True, f"{folder} is writable")
         yield Check("output", True, f"read from {host.name}")

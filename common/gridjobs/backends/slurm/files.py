@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 import zlib
+from collections.abc import Sequence
 
 from gridjobs.backend import Chunk
 from gridjobs.backends.slurm import patterns
@@ -107,6 +108,20 @@ class Outputs:
         new = data[overlap:]
         place = f"{offset + len(new)}:{zlib.crc32(data[-_OVERLAP:])}"
         return (new + b"\n" if whole and not more and new[-1:] not in b"\n" else new), place, more
+
+    async def holds(self, ref: JobRef, element: int | None, sizes: Sequence[int]) -> bool:
+        """Say whether standard output and error have at least these sizes."""
+        paths, _ = await self._paths(ref, element)
+        if ref.get("out") == "/dev/null":
+            sizes = sizes[1:]
+        for path, size in zip(paths, sizes, strict=False):
+            if size and not await self._host.read(path, size - 1, 1):
+                return False
+        return True
+
+    async def is_empty(self, ref: JobRef, element: int | None) -> bool:
+        paths, _ = await self._paths(ref, element)
+        return bool(paths) and await self._host.read(paths[0], 0, 1) == b""
 
     async def tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
         paths, shared = await self._paths(ref, element)

@@ -10,6 +10,7 @@ import contextlib
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from gridjobs.aio import spawn
 from gridjobs.backend import Submission
@@ -27,6 +28,7 @@ _CLOCK_SLACK = 300
 # No job is submitted, ends and leaves the controller faster than this: MinJobAge cannot be lower.
 _SHORTEST_STAY = 2.0
 _MOST_REMEMBERED = 200_000
+_ByToken = dict[str, dict[int, Record]]
 
 
 class Keys:
@@ -36,28 +38,33 @@ class Keys:
         self._transport = transport
         self._accounting = accounting
         self._cluster = cluster
-        self._seen: dict[str, Record] = {}
+        self._seen: _ByToken = {}
         self._listed: tuple[float, float] | None = None
 
-    async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Record]:
+    async def find(self, jobs: Sequence[Submission], *, thorough: bool = False) -> Mapping[str, list[Record]]:
+        """Return each token's jobs by rising id. Unless `thorough`, the history is left out for one in the queue."""
         if len(self._seen) > _MOST_REMEMBERED:
             self._seen, self._listed = {}, None
         # Of many keys some are sure to need the database, so it is asked at the same time.
         early = spawn(self._look_back(jobs)) if len(jobs) > _FEW else None
         try:
             live = _by_token(await self._transport.named(self._cluster))
-            if wanted := [job for job in jobs if job.token not in live]:
+            if wanted := [job for job in jobs if thorough or job.token not in live]:
                 await (early or self._look_back(wanted))
         finally:
             if early:
                 early.cancel()
-        return {job.token: record for job in jobs if (record := live.get(job.token) or self._seen.get(job.token))}
+        both = ((job.token, self._seen.get(job.token, {}), live.get(job.token, {})) for job in jobs)
+        found = {token: past | now if thorough else now or past for token, past, now in both}
+        return {token: [records[number] for number in sorted(records)] for token, records in found.items() if records}
 
     async def _look_back(self, jobs: Sequence[Submission]) -> None:
         await self._transport.connect()
         now = time.time()
         await self._list_history(now - max(self._age(job, now) for job in jobs), now)
-        await self._search([job.name() for job in jobs if job.token not in self._seen and job.since is None])
+        unseen = [job for job in jobs if job.token not in self._seen and job.since is None]
+        former = [replace(job, fingerprint=job.former_fingerprint) for job in unseen if job.former_fingerprint]
+        await self._search([job.name() for job in (*unseen, *former)])
 
     def _age(self, job: Submission, now: float) -> float:
         if job.since is not None:
@@ -66,7 +73,8 @@ class Keys:
 
     async def _history(self, age: float, names: Sequence[str] = ()) -> None:
         search = Search(age=age, user=await self._transport.user() or None, names=names, cluster=self._cluster)
-        self._seen |= _by_token(await self._accounting.search(search))
+        for token, records in _by_token(await self._accounting.search(search)).items():
+            self._seen[token] = self._seen.get(token, {}) | records
 
     async def _list_history(self, start: float, now: float) -> None:
         first, last = self._listed or (now, 0.0)
@@ -86,11 +94,10 @@ class Keys:
         return None
 
 
-def _by_token(records: Iterable[Record]) -> dict[str, Record]:
-    """The lowest id is the leader of a heterogeneous job."""
-    found: dict[str, Record] = {}
+def _by_token(records: Iterable[Record]) -> _ByToken:
+    """A token has several jobs if it was sent twice, or is a heterogeneous job's, whose leader comes first."""
+    found: _ByToken = {}
     for record in records:
-        token = record.token
-        if token and (token not in found or int(record.job_id) < int(found[token].job_id)):
-            found[token] = record
+        if token := record.token:
+            found.setdefault(token, {})[int(record.job_id)] = record
     return found

@@ -12,13 +12,17 @@ from gridjobs.backends.slurm import marks, patterns, sbatch
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.stage import SECRET_PREFIX, stage_for
-from gridjobs.launch import job_script
+from gridjobs.launch import job_script, seal
 from gridjobs.model.array import format_indices
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.handle import JobRef
 from gridjobs.model.spec import JobSpec
 
 DEFAULT_MAX_ARRAY_SIZE = 1001
+MAX_SCRIPT_BYTES = 4 * 2**20
+_EMPTY_OUTPUT = (
+    "unset SLURM_OPEN_MODE; for grid_fd in /dev/fd/1 /dev/fd/2; do [ ! -f $grid_fd ] || true >$grid_fd; done"
+)
 _BURST_BUFFER = re.compile(r"#(?:DW|BB\w*)\s")
 
 
@@ -63,6 +67,10 @@ class Request:
         options = {key: item for key, item in {**self.options, name: value}.items() if item != ""}
         return replace(self, components=[options, *self.components[1:]])
 
+    def freeing(self, before: float) -> Request:
+        """Return a copy whose job passes over a claim that was made before this time."""
+        return replace(self, script=seal.passing_over_claims(self.script, before))
+
     def ref(self, job_id: str, cluster: str) -> JobRef:
         return JobRef(job_id, indices=self.indices).having(**self.data, cluster=cluster)
 
@@ -77,7 +85,12 @@ def work_folder(job: Submission, settings: SlurmSettings, site: Site) -> str:
     if spec.workdir is None and (spec.inputs or spec.outputs):
         # Jobs that stage files of the same name must not meet in the home folder.
         return site.folder(f"~/.gridjobs/work/{job.family or job.token}")
-    return site.folder(None if spec.workdir == settings.workdir else settings.workdir, spec.workdir)
+    is_the_connections = job.own_folder or spec.workdir == settings.workdir
+    return site.folder(None if is_the_connections else settings.workdir, spec.workdir)
+
+
+def marks_folder(settings: SlurmSettings, site: Site) -> str:
+    return marks.folder_under(site.folder(settings.scratch or settings.workdir or "~"))
 
 
 def translate(job: Submission, settings: SlurmSettings, site: Site, script: str | None = None) -> Request:
@@ -94,6 +107,9 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
     redirects = _redirects(files, options) if by_script else []
     options.pop("error", None)
     options.update({"output": "/dev/null"} if by_script else files)
+    if not by_script and "append" not in str(options.get("open-mode")) and not all(map(_is_own, files.values())):
+        # Slurm would empty the file for a twin too.
+        options["open-mode"], redirects = "append", [_EMPTY_OUTPUT]
     options["chdir"] = "/tmp" if workdir.startswith("~") else workdir
     if spec.array is not None:
         native = range(len(spec.array.indices)) if by_position else spec.array.indices
@@ -104,28 +120,41 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
         component.pop("export", None)
         component["job-name"] = job.name()
     placed = spec.model_copy(update={"workdir": workdir, "env": env})
-    marks_folder = marks.folder_under(site.folder(settings.workdir or "~"))
+    marked = marks_folder(settings, site)
     stage = stage_for(
         placed,
         options,
         runtime=settings.container_runtime,
-        marks_folder=marks_folder,
+        marks_folder=marked,
         by_position=by_position,
         redirects=redirects,
         header=[line for line in (script or spec.script or "").splitlines() if _BURST_BUFFER.match(line)],
     )
-    data = {"dir": workdir, "marks": marks_folder, "out": files["output"], "err": files.get("error", "")}
+    data = {"dir": workdir, "marks": marked, "out": files["output"], "err": files.get("error", "")}
+    if len(components) > 1:
+        data["het"] = "1"
     if by_position:
         data["index"] = "mapped" if by_script else "position"
     folders = [posixpath.dirname(path) for path in files.values()]
+    text = job_script(replace(job, spec=placed), stage)
+    if (size := len(text.encode())) >= MAX_SCRIPT_BYTES:
+        raise InvalidSpec(
+            f"With its variables and our own lines the job's script is {size:,} bytes long, and Slurm takes "
+            f"{MAX_SCRIPT_BYTES - 1:,}; pass large data as an input, or name a script on the cluster as script_path"
+        )
     return Request(
         components=components,
-        script=job_script(replace(job, spec=placed), stage),
+        script=text,
         secrets={SECRET_PREFIX + name: value.get_secret_value() for name, value in spec.secrets.items()},
         data=_shortened(data, spec),
         indices=spec.array.indices if script is not None and spec.array else (),
         folders=tuple(dict.fromkeys([workdir, *(folder for folder in folders if "%" not in folder)])),
     )
+
+
+def _is_own(pattern: str) -> bool:
+    """Say whether no other job has the file of this name."""
+    return pattern == "/dev/null" or bool(patterns.letters(pattern) & set("AjJ"))
 
 
 def _shortened(data: dict[str, str], spec: JobSpec) -> dict[str, str]:

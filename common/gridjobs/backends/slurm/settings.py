@@ -52,7 +52,7 @@ class SlurmSettings(SshSettings, TlsSettings):
         if address.scheme != "slurm" and not address.hostname:
             raise ValueError(f"the URL names no host; write it like {address.scheme}://me@cluster.example.org")
         if address.scheme == "slurm+ssh" and address.path.strip("/"):
-            raise ValueError("an SSH URL has no path; give the folder for jobs as workdir")
+            raise ValueError("an SSH URL has no path; give the folder for jobs as scratch")
         if self.files not in (None, "local") and not str(self.files).startswith("ssh://"):
             raise ValueError("files must be 'local' or a URL such as ssh://me@login.example.org")
         if sum(getattr(self, name) is not None for name in _TOKEN_SOURCES) > 1:

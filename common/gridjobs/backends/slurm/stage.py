@@ -8,11 +8,16 @@ from shlex import quote
 
 from gridjobs.backends.slurm import marks
 from gridjobs.backends.slurm.sbatch import Options
+from gridjobs.backends.slurm.seals import ledger_beside
 from gridjobs.launch.script import Stage, quote_path
+from gridjobs.launch.seal import Ledger
 from gridjobs.model.spec import JobSpec
 
 # Of the submitter's environment, sbatch passes on only the variables that start with SLURM_.
 SECRET_PREFIX = "SLURM_GRID_SECRET_"
+
+_JOB_ID = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}"
+_KEEP_PRIVATE = "for grid_fd in /dev/fd/1 /dev/fd/2; do [ ! -f $grid_fd ] || chmod go-rwx $grid_fd; done"
 
 _ACCOUNT = """\
 USER=$(id -un 2>/dev/null) || USER=$SLURM_JOB_USER; LOGNAME=$USER; grid_entry=$(getent passwd "$USER")
@@ -44,12 +49,12 @@ def stage_for(
     redirects: Sequence[str],
     header: Sequence[str],
 ) -> Stage:
-    """`spec.workdir` is absolute or starts with `~`. `redirects` open the output files that Slurm cannot name."""
+    """`spec.workdir` is absolute or starts with `~`. `redirects` open the output, once the job has won its key."""
     workdir = quote_path(spec.workdir or ".")
     ranked = spec.command is not None and (spec.ranks > 1 or any(name.startswith("ntasks-per") for name in options))
     pyxis = bool(spec.image) and runtime == "pyxis"
     on_start = [_ACCOUNT, f"export SLURM_JOB_NAME={quote(spec.name or 'job')} SLURM_SUBMIT_DIR={workdir}"]
-    on_start += [*redirects, *marks.on_start(marks_folder)]
+    on_start += marks.on_start(marks_folder)
     before = [marks.BEFORE_PROGRAM, _LOGIN, *_secret_lines(spec)]
     if by_position:
         before.append('export SLURM_ARRAY_TASK_ID="$GRID_ARRAY_INDEX"')
@@ -59,7 +64,7 @@ def stage_for(
         before.insert(0, "TMPDIR=$GRID_NODE_TMP; unset GRID_NODE_TMP")
     signal = re.match(r"R?BR?:(?:SIG)?(\w+)", str(options.get("signal", "")).upper())
     return Stage(
-        header=header,
+        directives=header,
         on_start=on_start,
         before=before,
         variables={"GRID_NODES": "${SLURM_JOB_NUM_NODES:-1}", "GRID_HEAD_ADDR": "$(uname -n)"},
@@ -70,6 +75,9 @@ def stage_for(
         container=_apptainer(spec, runtime) if spec.image and not pyxis else "",
         forward=[signal[1]] if signal else (),
         on_exit=marks.ON_EXIT,
+        ledger=Ledger(folder=quote_path(ledger_beside(marks_folder)), job_id=_JOB_ID),
+        on_claim=[*redirects, *([_KEEP_PRIVATE] if spec.secrets else [])],
+        has_files=True,
     )
 
 

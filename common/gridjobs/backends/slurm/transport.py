@@ -92,6 +92,10 @@ class Transport(ABC):
     async def submit(self, request: Request) -> tuple[str, str]:
         """Return the new job's id and its cluster."""
 
+    async def script_of(self, job_id: str, cluster: str) -> str:
+        """Return a job's script as the controller has it, or nothing if that cannot be told."""
+        return ""
+
     @abstractmethod
     async def current(self, ids: Collection[str], cluster: str) -> Mapping[str, Sequence[Record]]:
         """Return the controller's records under each id that it knows."""

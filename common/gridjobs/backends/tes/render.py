@@ -139,7 +139,5 @@ def _timed(job: Submission, command: list[str], seconds: int) -> str:
     header = [
         f"[ -s {_DEADLINE} ] || echo $(($(date +%s) + {seconds})) >{_DEADLINE} || exit",
         f'grid_left=$(($(cat {_DEADLINE}) - $(date +%s))); [ "$grid_left" -gt 0 ] || grid_left=0',
-        # A shell gives a background program no input, and the executor may have some.
-        "exec 9<&0",
     ]
-    return job_script(replace(job, spec=spec), Stage(header=header, before=["exec <&9 9<&-"], kill_after="$grid_left"))
+    return job_script(replace(job, spec=spec), Stage(header=header, kill_after="$grid_left", closes=False))

@@ -90,6 +90,13 @@ class CommandTransport(Transport):
             raise Unavailable(f"sbatch named no job: {' '.join(out.split())[-300:]}", maybe_done=True)
         raise failure(done, "take the job")
 
+    async def script_of(self, job_id: str, cluster: str) -> str:
+        done = await self._runner.run(["scontrol", *_on(cluster), "write", "batch_script", job_id, "-"])
+        if done.code and isinstance(error := failure(done, "show a job's script"), Unavailable):
+            raise error
+        # Whatever a site's wrapper prints comes first.
+        return "" if done.code else "".join(plain(done.out).partition("#!")[1:])
+
     async def _is_named(self, job_id: str, cluster: str, request: Request) -> bool:
         try:
             records = await self._squeue([f"--jobs={job_id}", *_on(cluster)])

@@ -1,0 +1,81 @@
+"""The submitter's side of the seal: each key's folder, with its claim and its jobs' closing lines.
+
+Running jobs outlive releases, so the names may not change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import time
+
+from gridjobs.hosts import Host
+from gridjobs.launch import closing, seal
+from gridjobs.launch.result import TAIL_BYTES
+from gridjobs.model.errors import Rejected
+from gridjobs.model.handle import JobRef
+from gridjobs.model.identity import digest
+
+
+def ledger_beside(marks_folder: str) -> str:
+    return posixpath.join(posixpath.dirname(marks_folder), "seals1")
+
+
+class KeyFolder:
+    """What cannot be read or written here is no error: the look-up by key and Slurm's verdict do without."""
+
+    def __init__(self, host: Host, marks_folder: str, token: str) -> None:
+        self._host = host
+        self._path = posixpath.join(ledger_beside(marks_folder), token)
+
+    async def _read(self, name: str, size: int = 256) -> bytes | None:
+        with contextlib.suppress(Rejected):
+            return await self._host.read(posixpath.join(self._path, name), 0, size)
+        return None
+
+    async def _create(self, name: str, text: str) -> None:
+        with contextlib.suppress(Rejected):
+            await self._host.mkdir(self._path)
+            await self._host.create(posixpath.join(self._path, name), text.encode(), 0o664)
+
+    async def exists(self) -> bool:
+        with contextlib.suppress(Rejected):
+            return await self._host.real(self._path) is not None
+        return False
+
+    async def make(self) -> None:
+        """Its being there tells whoever finds the job by its key that this has the seal."""
+        with contextlib.suppress(Rejected):
+            await self._host.mkdir(self._path)
+
+    async def claim(self) -> bytes | None:
+        return await self._read(seal.CLAIM)
+
+    async def owner(self) -> str | None:
+        return seal.owner_in(await self.claim())
+
+    async def was_claimed(self) -> bool:
+        """Also on a full disk, where the claim's link leads nowhere."""
+        with contextlib.suppress(Rejected):
+            return seal.CLAIM in await self._host.names(self._path)
+        return False
+
+    async def free(self, claim: bytes) -> None:
+        """Set the folder aside. The name is that claim's own, so a second submitter cannot set aside the next one."""
+        with contextlib.suppress(Rejected):
+            await self._host.rename(self._path, f"{self._path}.{digest(repr(claim), 8)}")
+
+    async def bar(self, job_id: str) -> None:
+        """Claim the key for a cancelled job, so that a twin which is still on its way does not run in its place."""
+        await self._create(seal.CLAIM, f"{job_id}.{int(time.time())}\n")
+
+    async def note_cut(self, job_id: str) -> None:
+        await self._create(f"{job_id}.cut", "")
+
+    async def is_noted_cut(self, job_id: str) -> bool:
+        return await self._read(f"{job_id}.cut") is not None
+
+    async def closing_text(self, ref: JobRef, element: int | None) -> bytes:
+        """Return nothing until the file is whole."""
+        text = await self._read(closing.file_name(ref.id, element), TAIL_BYTES) or b""
+        return text if closing.read_closing(text, ref.token, element) else b""

@@ -1,0 +1,207 @@
+"""The seal's rules for a job's end: the closing line, and the result before it, say whose they are.
+
+    [gridjobs result 2 TOKEN.ELEMENT.RANK] {"the": "result"}
+    [gridjobs result 2 TOKEN.ELEMENT.RANK end] code=0 result=17 oabcdefgh=f:SIZE:CKSUM log=80,80 .
+
+Running jobs outlive releases, so facts may be added to the line but none may change.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from shlex import quote
+from typing import Any
+
+from gridjobs.launch.result import MARK, MAX_RESULT_BYTES, decode_result
+from gridjobs.model.identity import digest
+from gridjobs.model.spec import JobSpec
+
+# Reading a larger output once more would take a noticeable part of the job's time.
+MAX_CHECKSUM_BYTES = 256 * 2**20
+# So that the line fits into what is read of a log's end. Further outputs are copied unchecked.
+MAX_STAMPS = 500
+# Of an array, only the elements that end last count a folder, as the cost would grow with the square of their number.
+_LAST_ELEMENTS = 32
+_PREFIX = f"{MARK} 2 "
+_LINE = re.compile(re.escape(_PREFIX.encode()) + rb"(\w*)\.(\d*)\.(\d*) end\] ([ -~]*?) \.\r?$", re.MULTILINE)
+_STAMP = re.compile(r"([fdg]):(\d+):(\d*)(:old)?")
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """A declared output as the job left it. `files` is set for a folder, and `checksum` is that of `cksum`.
+
+    `grows`: it is the job's own log, to which more may be added. `old`: the job has not touched it.
+    """
+
+    size: int
+    files: int | None = None
+    checksum: int | None = None
+    grows: bool = False
+    old: bool = False
+
+
+@dataclass(frozen=True)
+class Closing:
+    facts: Mapping[str, str]
+    body: bytes | None = None
+
+    @property
+    def code(self) -> int | None:
+        return self._number("code")
+
+    @property
+    def was_cut(self) -> bool:
+        """The script arrived in part, and none of the user's text began."""
+        return "cut" in self.facts
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        return "late" in self.facts
+
+    @property
+    def log_sizes(self) -> tuple[int, ...]:
+        """The bytes in the job's files of standard output and error, where the line does not travel in those."""
+        return tuple(map(int, re.findall(r"\d+", self.facts.get("log", ""))))
+
+    @property
+    def mishap(self) -> str:
+        """What happened to the job's files that may have cost it data."""
+        if "gone" in self.facts:
+            return "its folder was deleted while it ran"
+        if "full" in self.facts:
+            return "its disk was full when it ended, so its output and files may be cut short"
+        if self._number("result") == 0:
+            return "$GRID_RESULT is empty; was the disk for temporary files full?"
+        return ""
+
+    def _number(self, name: str) -> int | None:
+        text = self.facts.get(name, "")
+        return int(text) if text.isdecimal() else None
+
+    def result(self) -> Any:
+        """Return what the job wrote to `$GRID_RESULT`, or None. Raise ValueError if it cannot be used."""
+        size = self._number("result")
+        return decode_result(size, self.body) if size else None
+
+    def lacks(self, output: str) -> bool:
+        return self.facts.get(_fact_of(output)) == "none"
+
+    def stamp(self, output: str) -> Stamp | None:
+        if not (found := _STAMP.fullmatch(self.facts.get(_fact_of(output), ""))):
+            return None
+        kind, size, more, old = found[1], int(found[2]), int(found[3]) if found[3] else None, bool(found[4])
+        return Stamp(size, files=more, old=old) if kind == "d" else Stamp(size, None, more, kind == "g", old)
+
+
+def read_closing(text: bytes, token: str, element: int | None) -> Closing | None:
+    """Return the last closing line of this job and element. An empty `token`, of an attached job, fits any."""
+    index = b"" if element is None else b"%d" % element
+    for line in reversed(list(_LINE.finditer(text))):
+        facts = dict(fact.partition("=")[::2] for fact in line[4].decode().split())
+        is_own = line[1] == token.encode() and (line[2] == index or "cut" in facts)
+        # Where each machine runs the script, the first has the result, and any may have the failure.
+        if (is_own or not token) and (line[3] in (b"", b"0") or facts.get("code") != "0"):
+            mark = re.escape(b"%s%s.%s.%s] " % (_PREFIX.encode(), line[1], line[2], line[3]))
+            bodies = re.findall(mark + rb"([^\n]*)", text[: line.start()])
+            return Closing(facts, bodies[-1] if bodies else None)
+    return None
+
+
+def cut_line(token: str) -> str:
+    return f"{_PREFIX}{token}.. end] cut ."
+
+
+def file_name(job_id: str, element: int | None) -> str:
+    """Return the name of a closing line's file in the folder of its key."""
+    return f"{job_id}_{'' if element is None else element}.end"
+
+
+def _fact_of(output: str) -> str:
+    return "o" + digest(posixpath.normpath(output), 8)
+
+
+# Whether a file was touched is told by its inode and time of change, as the node's clock need not be the disk's.
+_STAMPING = f"""\
+grid_look() {{ {{ ls -lnicRH --full-time "$1" || ls -lnicRHT "$1"; }} 2>/dev/null | cksum; }}
+grid_stamp() {{
+  if [ -d "$2" ]; then
+    [ -n "$grid_folders" ] || return 0
+    grid_fact=d:$(find -H "$2" -type f -exec ls -lnq {{}} + | awk '{{s += $5}} END {{printf "%.0f:%d", s, NR}}')
+  elif [ -f "$2" ]; then
+    grid_size=$(($(wc -c <"$2"))); grid_fact=f:$grid_size:
+    if [ "$2" -ef /dev/fd/1 ] || [ "$2" -ef /dev/fd/4 ]; then grid_fact=g:$grid_size:
+    elif [ -z "$GRID_ARRAY_INDEX" ] && [ "$grid_size" -le {MAX_CHECKSUM_BYTES} ]; then
+      grid_sum=$(cksum <"$2"); grid_fact=$grid_fact${{grid_sum%% *}}
+    fi
+  else grid_fact=none; fi
+  [ -z "$3" ] || [ "$3" != "$(grid_look "$2")" ] || grid_fact=$grid_fact:old
+  grid_facts="$grid_facts $1=$grid_fact"
+}} 4>&2 2>/dev/null"""
+_SAY = f"""\
+grid_say() {{
+  if [ "${{grid_result:-0}}" -gt 0 ] && [ "$grid_result" -le {MAX_RESULT_BYTES} ]; then
+    printf '%s] %s\\n' "$grid_id" "$(tr '\\r\\n' '  ' <"$GRID_RESULT")" || return
+  fi
+  printf '%s end] %s .\\n' "$grid_id" "$grid_facts"
+}}"""
+_FACTS = """\
+grid_facts="code=$grid_code$grid_late"; grid_result=
+if [ -f "$GRID_RESULT" ]; then grid_result=$(($(wc -c <"$GRID_RESULT"))); grid_facts="$grid_facts result=$grid_result"
+fi
+if [ -n "$GRID_RESULT" ] && { [ ! -d "$GRID_TMP" ] || [ ! -d "$PWD" ]; }; then grid_facts="$grid_facts gone"; fi"""
+_FULL = """\
+set -- $(df -Pk . 2>/dev/null); [ "${11}" != 0 ] || [ "$9" = 0 ] || [ ! -w . ] || grid_facts="$grid_facts full\""""
+# The result goes into the log too, which outlives the file. A log that was deleted has no links, and is not awaited.
+_TO_FILE = """\
+[ -z "$grid_result" ] || grid_say
+grid_facts="$grid_facts log="
+for grid_fd in 4 5; do
+  set -- $(ls -lLn /dev/fd/$grid_fd 2>/dev/null)
+  case $1:$2 in -*:[1-9]*) grid_facts=$grid_facts$5, ;; *) grid_facts=${grid_facts}0, ;; esac
+done 4>&1 5>&2
+{ { [ -d "$grid_seal" ] || mkdir -p "$grid_seal"; } && grid_say >"$grid_closing"; } 2>/dev/null ||
+  { grid_facts=${grid_facts% log=*}; grid_say; }"""
+
+
+def _stamped(spec: JobSpec) -> list[tuple[str, str]]:
+    paths = list(spec.outputs)[:MAX_STAMPS]
+    return [(_fact_of(path), quote(f"./{posixpath.normpath(path)}")) for path in paths]
+
+
+def before_program(spec: JobSpec) -> Iterator[str]:
+    """Return lines that note how the declared outputs look before the program has run."""
+    kind = "-f" if spec.array else "-e"
+    for fact, path in _stamped(spec):
+        yield f"[ ! {kind} {path} ] || grid_{fact}=$(grid_look {path})"
+
+
+def definitions(token: str, spec: JobSpec, *, in_file: bool, has_files: bool) -> Iterator[str]:
+    """Return lines that define `grid_close`, which writes the closing line for `$grid_code`.
+
+    `in_file`: into the folder `$grid_seal`, rather than the output. `has_files`: the submitter copies the outputs.
+    """
+    stamped = _stamped(spec) if has_files else []
+    yield f'grid_id="{_PREFIX}{token}.$GRID_ARRAY_INDEX.$GRID_NODE_RANK"; grid_late=; unset GRID_RESULT GRID_TMP'
+    if in_file:
+        yield "grid_closing=$grid_seal/${grid_job}_$GRID_ARRAY_INDEX.end"
+        yield '[ ! -e "$grid_closing" ] || rm -f "$grid_closing"'
+    yield _SAY
+    if stamped:
+        yield _STAMPING
+    yield "grid_close() {"
+    yield _FACTS
+    if has_files:
+        yield _FULL
+    if stamped and spec.array is None:
+        yield "grid_folders=1"
+    elif stamped and in_file:
+        earlier = len(spec.array.indices if spec.array else ()) - _LAST_ELEMENTS
+        yield f'set -- "$grid_seal/$grid_job"_*.end; [ $# -lt {earlier} ] || grid_folders=1'
+    for fact, path in stamped:
+        yield f'[ "$grid_code" != 0 ] || grid_stamp {fact} {path} "$grid_{fact}"'
+    yield _TO_FILE if in_file else "grid_say"
+    yield "}"

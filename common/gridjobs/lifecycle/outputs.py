@@ -1,0 +1,202 @@
+"""Copies a succeeded job's outputs, and lets through only what the job itself has left."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import posixpath
+import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gridjobs import arrays, closings
+from gridjobs.aio import each
+from gridjobs.hosts import Host, staging
+from gridjobs.launch.closing import Closing, Stamp
+from gridjobs.model.errors import Rejected
+from gridjobs.model.spec import JobSpec
+from gridjobs.model.status import JobState, JobStatus
+from gridjobs.session import Session
+from gridjobs.sharing import deliveries, holds
+from gridjobs.sharing.declared import is_named_like_a_file, sha256_of
+from gridjobs.sharing.deliveries import Delivery
+
+_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+# Of an array, what was left is told by those that ended last.
+_LAST_ELEMENTS = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Errand:
+    """`since`: when the task began. `alone`: it has no other replica. `first`: no earlier job has done a part."""
+
+    status: JobStatus
+    outputs: dict[str, str]
+    inputs: Sequence[str]
+    delivery: Delivery
+    since: float
+    own_folder: str
+    alone: bool
+    first: bool
+
+
+class _NotYet(Exception):
+    pass
+
+
+def cksum_of(path: str) -> int:
+    """Return what POSIX `cksum` does. Its CRC is zlib's with the bits in reverse order, and covers the length."""
+    crc, size = 0xFFFFFFFF, 0
+    with open(path, "rb") as file:
+        while piece := file.read(2**20):
+            crc, size = zlib.crc32(piece.translate(_REVERSED), crc), size + len(piece)
+    crc = zlib.crc32(size.to_bytes((size.bit_length() + 7) // 8, "little").translate(_REVERSED), crc)
+    return int(f"{crc:032b}"[::-1], 2)
+
+
+def _files_in(folder: str) -> list[str]:
+    return [os.path.join(top, name) for top, _, names in os.walk(folder) for name in names]
+
+
+def _fits(stamp: Stamp, copy: str, *, exactly: bool) -> bool:
+    if os.path.isdir(copy) != (stamp.files is not None):
+        return False
+    if stamp.files is not None:
+        # Links to files are copied too, and others may add to a folder.
+        sizes = list(map(os.path.getsize, _files_in(copy)))
+        return len(sizes) >= stamp.files and sum(sizes) >= stamp.size
+    if stamp.grows or not exactly:
+        return os.path.getsize(copy) >= stamp.size
+    return os.path.getsize(copy) == stamp.size and (stamp.checksum is None or stamp.checksum == cksum_of(copy))
+
+
+async def speak_for(outputs: dict[str, str], delivery: Delivery) -> None:
+    """Refuse, before anything is submitted, a file that a sibling has as its output too."""
+    for inside, outside in outputs.items() if delivery.siblings else ():
+        target = await staging.target_of(outside) if "://" not in outside.removeprefix("file://") else ""
+        if target and is_named_like_a_file(inside, outside) and not await asyncio.to_thread(os.path.isdir, target):
+            await asyncio.to_thread(deliveries.note, target, delivery, time.time())
+
+
+async def fetch(session: Session, errand: Errand) -> list[str]:
+    """Return warnings. Outputs that can be copied are, before the rest are named in one `Rejected`."""
+    status, backend = errand.status, session.backend
+    spec, ref = JobSpec(outputs=errand.outputs), status.handle.refs[0]
+    if (place := await session.call(lambda: backend.folder_of(ref))) is None:
+        if errand.outputs:
+            await session.call(lambda: backend.stage_out(ref, spec))
+        return []
+    fetching = _Fetching(session, errand, *place)
+    await session.call(fetching.check_unspoilt)
+    return await fetching.run() if errand.outputs else []
+
+
+@dataclass
+class _Fetching:
+    session: Session
+    errand: Errand
+    host: Host
+    folder: str
+    warnings: list[str] = field(default_factory=list)
+    last_try: bool = False
+
+    @property
+    def is_shared(self) -> bool:
+        return posixpath.basename(self.folder) != self.errand.own_folder
+
+    async def check_unspoilt(self) -> None:
+        if self.is_shared:
+            tokens = [ref.token for ref in self.errand.status.handle.refs]
+            await holds.check_unspoilt(self.host, self.folder, self.errand.delivery.owner, tokens)
+
+    async def _closings(self) -> list[Closing]:
+        status = self.errand.status
+        done = [(index, item) for index, item in arrays.elements_of(status) if item.state is JobState.SUCCEEDED]
+        done.sort(key=lambda pair: pair[1].ended_at.timestamp() if pair[1].ended_at else 0)
+        arrivals = await each(
+            lambda pair: closings.arrival_of(self.session, arrays.holder(status.handle, pair[0]), *pair),
+            done[-_LAST_ELEMENTS:],
+        )
+        return [arrival.closing for arrival in arrivals if arrival.closing]
+
+    async def run(self) -> list[str]:
+        status, lines = self.errand.status, await self._closings()
+        deadline = closings.deadline_for(self.session, status.handle.refs[0], status)
+        problems = []
+        for inside, outside in self.errand.outputs.items():
+            stamps = [stamp for line in lines if (stamp := line.stamp(inside))]
+            # Each element has seen what was there when it ended, and the fullest view is the latest.
+            stamp = max(stamps, key=lambda stamp: (stamp.files or 0, stamp.size), default=None)
+            if stamps and all(stamp.old for stamp in stamps):
+                self._warn_of_age(inside)
+            try:
+                if status.elements is None and self.is_shared and lines and lines[0].lacks(inside):
+                    raise self.host.refusal("find", posixpath.join(self.folder, inside), staging.missing(inside))
+                await self._copy(inside, outside, stamp, deadline)
+            except Rejected as error:
+                problems.append(staging.not_copied(inside, error))
+        if problems:
+            raise Rejected("\n".join(problems))
+        return self.warnings
+
+    def _warn_of_age(self, inside: str) -> None:
+        errand = self.errand
+        if errand.first and posixpath.normpath(inside) not in errand.inputs:
+            self.warnings.append(f"the output {inside!r} is older than the job, which has not written to it")
+
+    async def _copy(self, inside: str, outside: str, stamp: Stamp | None, deadline: float) -> None:
+        async def approve(copy: str, target: str) -> None:
+            await self._approve(inside, stamp, copy, target)
+
+        async def attempt() -> None:
+            if stamp and not self.last_try and not await self._seems_there(inside, stamp):
+                raise _NotYet
+            await staging.fetch_output(self.host, self.folder, inside, outside, approve)
+
+        tries = 0
+        while True:
+            self.last_try = time.monotonic() >= deadline
+            with contextlib.suppress(_NotYet):
+                return await self.session.call(attempt)
+            await closings.pause_until(deadline, tries)
+            tries += 1
+
+    async def _seems_there(self, inside: str, stamp: Stamp) -> bool:
+        """Spare a large copy that would be thrown away."""
+        path = posixpath.join(self.folder, inside)
+        if stamp.files is None:
+            last = await self.host.read(path, max(stamp.size - 1, 0), 1)
+            return bool(last) if stamp.size else last is not None
+        real = await self.host.real(path)
+        return real is not None and sum(entry.kind != "folder" for entry in await self.host.walk(real)) >= stamp.files
+
+    async def _approve(self, inside: str, stamp: Stamp | None, copy: str, target: str) -> None:
+        errand = self.errand
+        await self.check_unspoilt()
+        is_folder = await asyncio.to_thread(os.path.isdir, copy)
+        # Elements, replicas and, in a folder, other tasks may all have written there since.
+        exactly = errand.status.elements is None and not (self.is_shared and (is_folder or not errand.alone))
+        if stamp and not await asyncio.to_thread(_fits, stamp, copy, exactly=exactly):
+            if not self.last_try:
+                raise _NotYet
+            what = f"{stamp.size:,} bytes" + (f" in {stamp.files:,} files" if stamp.files is not None else "")
+            problem = f"is not what the job left ({what}): it has been changed since, or has not all arrived"
+            if exactly:
+                raise Rejected(f"It {problem}" + (f". {holds.ADVICE}" if self.is_shared else ""))
+            self.warnings.append(f"the output {inside!r} {problem}")
+        if not is_folder:
+            delivery = errand.delivery.model_copy(update={"sha256": await asyncio.to_thread(sha256_of, copy)})
+            await asyncio.to_thread(deliveries.note, target, delivery, errand.since)
+        elif errand.alone and (fresh := await asyncio.to_thread(_fresh_and_different, copy, target, errand.since)):
+            self.warnings.append(
+                f"the output {inside!r} has replaced {len(fresh)} of the files that something else wrote while this "
+                f"task ran, such as {fresh[0]}"
+            )
+
+
+def _fresh_and_different(copy: str, target: str, since: float) -> list[str]:
+    pairs = ((new, os.path.join(target, os.path.relpath(new, copy))) for new in _files_in(copy))
+    fresh = ((new, old) for new, old in pairs if os.path.isfile(old) and os.path.getmtime(old) > since)
+    return [old for new, old in fresh if sha256_of(new) != sha256_of(old)]
