@@ -14,7 +14,7 @@ from decimal import Decimal, InvalidOperation
 from signal import Signals
 from typing import Any, Self
 
-from gridjobs import arrays, output, registry, submitter
+from gridjobs import arrays, masking, output, registry, submitter
 from gridjobs.aio import each
 from gridjobs.backend import Backend, Control, Submission
 from gridjobs.model.capacity import Capacity, Estimate
@@ -195,9 +195,10 @@ class Cluster:
             batches = output.follow(session, handle, position, element)
         else:
             batches = output.read_now(session, status, position, element)
+        mask = masking.mask_for(handle)
         async with contextlib.aclosing(batches):
             async for lines in batches:
-                yield lines
+                yield list(map(mask.over, lines)) if mask else lines
 
     async def _act(
         self,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from gridjobs import arrays, registry
+from gridjobs import arrays, masking, registry
 from gridjobs.aio import each, finish
 from gridjobs.backend import Backend, Found, Submission
 from gridjobs.launch.function import steady
@@ -210,6 +210,8 @@ async def submit(session: Session, order: Order, patience: float | None = None) 
             known = await _look_up(session, order, jobs, patience)
         except GridError as error:
             raise _own_copy(error, maybe_done=order.maybe_sent) from error.__cause__
+        for job in jobs:
+            masking.remember(job.token, spec)
         refs = {job.token: _adopt(backend, known[job.token], job, order) for job in jobs if job.token in known}
         made: list[JobHandle] = []
         if jobs and not refs and (spec.inputs or spec.outputs):

@@ -29,7 +29,7 @@ def render(url=SSH, settings=None, **fields):
     [
         ("slurm://login", {}, "means this host"),
         ("slurm+ssh://", {}, "names no host"),
-        (f"{SSH}/scratch", {}, "workdir"),
+        (f"{SSH}/scratch", {}, "as scratch"),
         (SSH, {"token": "t"}, "token does not apply"),
         (REST, {"bin_dir": "/opt"}, "bin_dir does not apply"),
         (REST, {"key_file": "~/.ssh/id"}, "key_file is for SSH"),

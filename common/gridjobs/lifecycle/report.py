@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from gridjobs.launch.function import traceback_in
+from gridjobs.masking import Mask
 from gridjobs.model.status import ElementStatus, JobStatus
 
 E = TypeVar("E", bound=ElementStatus)
-# Masking a shorter value would garble the log and hide nothing.
-_SHORTEST_SECRET = 4
 
 
 class Reporter:
@@ -20,18 +19,14 @@ class Reporter:
 
     def __init__(self, logger: Any = None, secrets: Iterable[str] = ()) -> None:
         self._log = logger or logging.getLogger("gridjobs")
-        self._secrets: list[str] = []
-        self.hide(secrets)
+        self._mask = Mask(secrets)
 
     def hide(self, secrets: Iterable[str]) -> None:
         """Mask these values from now on, also where the job itself prints them."""
-        lines = {line.strip() for secret in secrets for line in secret.splitlines()}
-        self._secrets = sorted({*self._secrets, *(s for s in lines if len(s) >= _SHORTEST_SECRET)}, key=len)[::-1]
+        self._mask.add(secrets)
 
     def masked(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return self._mask.over(text)
 
     def masked_status(self, status: JobStatus) -> JobStatus:
         """Mask a status before it is stored. A success's result is the user's data, and is never altered."""
@@ -41,8 +36,8 @@ class Reporter:
             result = {"traceback": self.masked(traceback)} if traceback else item.result
             return replace(item, reason=self.masked(item.reason), result=result)
 
-        if not self._secrets or not status.elements:
-            return mask(status) if self._secrets else status
+        if not self._mask or not status.elements:
+            return mask(status) if self._mask else status
         elements = {index: mask(item) for index, item in status.elements.items()}
         return replace(status.with_elements(elements), reason=self.masked(status.reason))
 

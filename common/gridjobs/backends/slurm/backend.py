@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import getpass
-import os
-import posixpath
 import re
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from gridjobs.aio import Batcher, each
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
@@ -24,18 +19,12 @@ from gridjobs.backends.slurm.capacity import capacity_of
 from gridjobs.backends.slurm.commands.runner import local_environment
 from gridjobs.backends.slurm.commands.transport import CommandTransport
 from gridjobs.backends.slurm.files import Outputs, path_in
-from gridjobs.backends.slurm.keys import Keys
+from gridjobs.backends.slurm.lookup import Lookup
 from gridjobs.backends.slurm.nudges import Nudges
+from gridjobs.backends.slurm.preparing import Preparer
 from gridjobs.backends.slurm.records import Record
 from gridjobs.backends.slurm.request import (
-    DEFAULT_MAX_ARRAY_SIZE,
     MAX_SCRIPT_BYTES,
-    Request,
-    Site,
-    marks_folder,
-    needs_positions,
-    translate,
-    work_folder,
 )
 from gridjobs.backends.slurm.rest.transport import RestTransport
 from gridjobs.backends.slurm.seals import KeyFolder
@@ -44,15 +33,12 @@ from gridjobs.backends.slurm.tracker import Tracker, by_cluster, by_task, lookup
 from gridjobs.backends.slurm.transport import Transport
 from gridjobs.backends.slurm.twins import Twins
 from gridjobs.hosts import Host, LocalHost, ssh_host, staging
-from gridjobs.launch import seal
 from gridjobs.model.capacity import Capacity
-from gridjobs.model.errors import GridError, InvalidSpec, JobNotFound, Rejected, Unsupported
+from gridjobs.model.errors import GridError, JobNotFound, Rejected
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobStatus
-from gridjobs.model.values import as_source
 
 _FIELDS = SCRIPTED_FIELDS | {"image", "secrets", "cpus", "memory", "gpus", "gpu_type", "disk", "tasks", "nodes"}
 _FIELDS |= {"time_limit", "partition", "account", "inputs", "outputs"}
@@ -70,9 +56,6 @@ _TOKEN = re.compile(r"\w+", re.ASCII)
 _TASK_ID = re.compile(r"\d+_\d+", re.ASCII)
 # With marks to tell of starts and ends, the regular poll only has to catch what leaves none.
 _SLOW_POLL = 60.0
-_FOLDER_MEMORY = 5.0
-# A shorter script travels in one piece.
-_CUTTABLE_BYTES = 16 * 1024
 # How much older than our look-up a claim must be to count as stale, where only the clocks can tell. With accounting,
 # a key hardly ever becomes free, so this can leave room for clocks that differ.
 _STALE_SECONDS = {True: 600, False: 2}
@@ -90,19 +73,12 @@ class SlurmBackend(Backend[SlurmSettings]):
         self._accounting = Accounting(self._transport, wanted=settings.accounting)
         self._tracker = Tracker(self._transport, self._accounting, settings.lost_after)
         self._admission = Admission(self._transport, self._tracker)
-        self._twins = Twins(self._tracker, self._key_folder, self._ids_under, self._dismiss)
-        self._unanswered: set[str] = set()
+        self._preparer = Preparer(settings, host, self._transport)
+        self._lookup = Lookup(settings, host, self._transport, self._accounting, self._preparer)
+        self._twins = Twins(self._tracker, self._key_folder, self._lookup)
         self._nudges = Nudges(host, self._transport, self._tracker, settings) if host else None
         self._outputs = Outputs(host, self._tracker) if host else None
         self._cancels: Batcher[JobRef, Mapping[str, GridError]] = Batcher(self._cancel_all)
-        self._keys = {"": Keys(self._transport, self._accounting, "")}
-        self._site: Site | None = None
-        # The core renders each job to check it, shortly before it is sent.
-        self._rendered: WeakKeyDictionary[Submission, tuple[Site, Request]] = WeakKeyDictionary()
-        self._max_array_size = settings.max_array_size
-        self._asking = asyncio.Lock()
-        self._made: dict[str, float] = {}
-        self._makes_folders = host is not None
         self.poll_interval = _SLOW_POLL if host else self._transport.poll_interval
         self.capabilities = Capabilities(
             fields=_FIELDS if host else _FIELDS - _NEED_FILES,
@@ -118,204 +94,35 @@ class SlurmBackend(Backend[SlurmSettings]):
 
     def render(self, job: Submission) -> Any:
         staging.check(job.spec)
-        site = self._from_here(Site(max_array_size=self._max_array_size or DEFAULT_MAX_ARRAY_SIZE))
-        request = translate(job, self.settings, site)
-        self._rendered[job] = site, request
-        return self._transport.render(replace(request, secrets={}))
-
-    async def _site_for(self, spec: JobSpec | None = None) -> Site:
-        if self._site is None:
-            async with self._asking:
-                self._site = self._site or await self._find_site()
-        site = self._from_here(self._site)
-        if spec is None or spec.array is None:
-            return site
-        return replace(site, max_array_size=await self.max_array_size())
-
-    async def _find_site(self) -> Site:
-        if self._host is None:
-            return Site()
-        home = await self._host.home()
-        if self.settings.files == "local" and (user := await self._transport.user()) not in ("", getpass.getuser()):
-            # What we made would not be the user's to write in.
-            self._makes_folders = False
-            home = await asyncio.to_thread(os.path.expanduser, f"~{user}")
-            home = home if home.startswith("/") else "~"
-        return Site(home=home, start=home)
-
-    def _from_here(self, site: Site) -> Site:
-        """On this host, a job starts where sbatch would start it."""
-        return replace(site, start=os.getcwd()) if self.settings.url.lower().startswith("slurm:") else site
+        return self._transport.render(replace(self._preparer.draft(job), secrets={}))
 
     async def max_array_size(self) -> int:
-        async with self._asking:
-            self._max_array_size = self._max_array_size or await self._transport.max_array_size()
-        if not self._max_array_size:
-            raise Unsupported("This Slurm cluster has switched off arrays (MaxArraySize=0)")
-        return self._max_array_size
-
-    async def _request(self, job: Submission) -> Request:
-        script = None
-        if job.spec.script_path:
-            site = await self._site_for()
-            job, script = await self._with_header(job, job.spec.script_path, site)
-        site, rendered = await self._site_for(job.spec), self._rendered.pop(job, None)
-        return rendered[1] if rendered and rendered[0] == site else translate(job, self.settings, site, script)
-
-    async def _with_header(self, job: Submission, path: str, site: Site) -> tuple[Submission, str]:
-        """Return the job with what its script on the cluster asks for, and that script."""
-        spec, folder = job.spec, work_folder(job, self.settings, site)
-        if job.own_folder and not _is_input(spec, path):
-            # A new folder has no script in it, and the script may name a folder of its own.
-            spec, folder = spec.replace(workdir=None), site.folder(self.settings.workdir)
-        script = await self._read_script(path := site.folder(folder, path))
-        spec = sbatch.lift(spec.replace(script_path=path), self.settings.defaults, script)
-        if job.own_folder and spec.workdir is None:
-            spec = spec.replace(workdir=job.spec.workdir)
-        return replace(job, spec=spec, own_folder=job.own_folder and spec.workdir == job.spec.workdir), script
-
-    async def _work_folder(self, job: Submission) -> tuple[str, bool]:
-        """Return where a job runs, and whether other tasks may run there too."""
-        site, path = await self._site_for(), job.spec.script_path
-        if path and not _is_input(job.spec, path):
-            job, _ = await self._with_header(job, path, site)
-        return work_folder(job, self.settings, site), job.spec.workdir is not None and not job.own_folder
-
-    async def _read_script(self, path: str) -> str:
-        data = await self._files().read(path, 0, MAX_SCRIPT_BYTES)
-        if data is None:
-            raise InvalidSpec(f"script_path: there is no file {path} on {self._files().name}")
-        try:
-            return as_source(data.decode(errors="replace").partition("\0")[0], 3 * MAX_SCRIPT_BYTES)
-        except ValueError as error:
-            raise InvalidSpec(f"script_path: {path} {error}") from None
+        return await self._preparer.max_array_size()
 
     async def submit(self, job: Submission) -> JobRef:
-        request = await self._request(job)
-        if job.looked_at and not self._makes_folders:
+        request = await self._preparer.request(job)
+        if job.looked_at and not self._preparer.makes_folders:
             request = request.freeing(job.looked_at.timestamp() - _STALE_SECONDS[self._accounting.exists])
-        elif job.looked_at and (twin := await self._open_key(job)):
+        elif job.looked_at and (twin := await self._lookup.open_key(job, self._files())):
             return twin
-        for folder in request.folders if self._makes_folders else ():
-            await self._make(folder)
+        await self._preparer.make_folders(request)
         try:
             job_id, cluster = await self._admission.submit(request, job.avoid_nodes)
         except GridError as error:
             if error.maybe_done:
-                self._unanswered.add(job.token)
+                self._lookup.unanswered.add(job.token)
             raise
-        self._unanswered.discard(job.token)
-        self._keys_on(cluster)
+        self._lookup.unanswered.discard(job.token)
+        await self._lookup.went_to(cluster, request)
         return request.ref(job_id, cluster)
-
-    async def _open_key(self, job: Submission) -> JobRef | None:
-        """Free the claim of a job that Slurm has forgotten, or return the twin that has made it since we looked."""
-        folder = KeyFolder(self._files(), marks_folder(self.settings, await self._site_for()), job.token)
-        if claim := await folder.claim():
-            if found := (await self.find([job])).get(job.token):
-                if not job.is_known_by(found.fingerprint):
-                    raise Rejected(f"The key already names job {found.ref.id}, which has another spec")
-                return found.ref
-            await folder.free(claim)
-        await folder.make()
-        return None
 
     def _key_folder(self, ref: JobRef) -> KeyFolder | None:
         if self._host is None or ref.sealed is False or not (ref.get("marks") and _TOKEN.fullmatch(ref.token)):
             return None
         return KeyFolder(self._host, path_in(ref, ref.get("marks")), ref.token)
 
-    async def _ids_under(self, ref: JobRef, name: str) -> list[str]:
-        stem, _, fingerprint = split_job_name(name)
-        job = Submission(spec=JobSpec(name=stem or None), token=ref.token, fingerprint=fingerprint)
-        found = await self._keys_on(ref.get("cluster")).find([job], thorough=True)
-        return [record.job_id for record in found.get(ref.token, ())]
-
-    async def _dismiss(self, ref: JobRef) -> None:
-        """Take a job that can never run the program out of the queue."""
-        with contextlib.suppress(GridError):
-            await self._transport.cancel([ref.id], ref.get("cluster"))
-
-    async def _make(self, folder: str) -> None:
-        """Slurm would run the job in /tmp, or fail it without a word."""
-        if time.monotonic() - self._made.get(folder, -_FOLDER_MEMORY) >= _FOLDER_MEMORY:
-            await self._files().mkdir(folder)
-            now = time.monotonic()
-            self._made = {path: at for path, at in self._made.items() if now - at < _FOLDER_MEMORY}
-            self._made[folder] = now
-
-    def _keys_on(self, cluster: str) -> Keys:
-        if cluster not in self._keys:
-            self._keys[cluster] = Keys(self._transport, self._accounting, cluster)
-        return self._keys[cluster]
-
     async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
-        # Only a cluster that has taken a job is remembered, so that a mistyped one harms no later look-up.
-        places = dict(self._keys)
-        for job in () if self.settings.is_rest else jobs:
-            for cluster in await self._clusters_of(job):
-                places.setdefault(cluster, Keys(self._transport, self._accounting, cluster))
-        found: dict[str, Found] = {}
-        for cluster, keys in places.items():
-            wanted = [job for job in jobs if job.token not in found]
-            records = await keys.find([await self._as_named(job) for job in wanted]) if wanted else {}
-            present = [job for job in wanted if job.token in records]
-            whole = await each(functools.partial(self._first_whole, records, cluster), present, 8)
-            if all_cut := [job for job, item in zip(present, whole, strict=True) if not item]:
-                # The whole one may have left the queue before a cut one arrived.
-                records = await keys.find([await self._as_named(job) for job in all_cut], thorough=True)
-                present += (all_cut := [job for job in all_cut if job.token in records])
-                whole += await each(functools.partial(self._first_whole, records, cluster), all_cut, 8)
-            found |= {job.token: item for job, item in zip(present, whole, strict=True) if item}
-        return found
-
-    async def _first_whole(self, records: Mapping[str, list[Record]], cluster: str, job: Submission) -> Found | None:
-        """Pass over, and cancel, a job whose script was cut on its way: none of it can ever run."""
-        for record in records[job.token]:
-            found, size = await self._found(job, record, record.cluster if cluster == "all" else cluster)
-            folder = self._key_folder(replace(found.ref, token=job.token).with_seal(True))
-            if folder is None:
-                return replace(found, sealed=True)
-            found = replace(found, sealed=await folder.exists() or (False if self._makes_folders else None))
-            in_doubt = size > _CUTTABLE_BYTES or job.token in self._unanswered or len(records[job.token]) > 1
-            if not in_doubt or await folder.owner() == record.job_id:
-                return found
-            if not await folder.is_noted_cut(record.job_id):
-                if not seal.is_cut(await self._transport.script_of(record.job_id, found.ref.get("cluster")), job.token):
-                    return found
-                # Slurm forgets the script long before the job.
-                await folder.note_cut(record.job_id)
-                await self._dismiss(found.ref)
-        return None
-
-    async def _as_named(self, job: Submission) -> Submission:
-        """A script on the cluster may name the job in its header."""
-        if job.spec.script_path and job.since is None and not job.spec.name:
-            with contextlib.suppress(InvalidSpec):
-                name = split_job_name(str((await self._request(job)).options["job-name"]))[0]
-                return replace(job, spec=job.spec.replace(name=name))
-        return job
-
-    async def _clusters_of(self, job: Submission) -> list[str]:
-        options = sbatch.job_options(job.spec, job.options, self.settings.defaults)[0]
-        if job.spec.script_path:
-            with contextlib.suppress(InvalidSpec):
-                options = (await self._request(job)).options
-        return str(options.get("clusters", "")).split(",")
-
-    async def _found(self, job: Submission, record: Record, cluster: str) -> tuple[Found, int]:
-        """Rebuild the reference that the submit gave, and the size of its script. Without the spec, the record does."""
-        fingerprint, site = split_job_name(record.name)[2], await self._site_for(job.spec)
-        await asyncio.sleep(0)
-        if job.is_known_by(fingerprint) and job.spec.has_program:
-            with contextlib.suppress(InvalidSpec, Rejected):
-                request = await self._request(job)
-                # Where a job runs also depends on the settings, which may have changed since.
-                if record.workdir in ("", request.options["chdir"]):
-                    return Found(request.ref(record.job_id, cluster), fingerprint), len(request.script)
-        index = "position" * needs_positions(job.spec, site)
-        ref = JobRef(record.job_id).having(cluster=cluster, index=index, marks=marks_folder(self.settings, site))
-        return Found(ref, fingerprint), _CUTTABLE_BYTES + 1
+        return await self._lookup.find(jobs)
 
     async def status(self, refs: Sequence[JobRef]) -> Mapping[JobRef, JobStatus | GridError]:
         began = time.monotonic()
@@ -361,7 +168,9 @@ class SlurmBackend(Backend[SlurmSettings]):
     async def _cancel_twins(self, refs: list[JobRef], present: Mapping[JobRef, list[Record]], cluster: str) -> None:
         """The key is barred before the queue is listed, so a twin is either seen or too late to win."""
         unstarted = [ref for ref in refs if ref in present and not any(record.nodes for record in present[ref])]
-        folders = {ref.id: folder for ref in unstarted if (folder := self._key_folder(ref)) and self._makes_folders}
+        folders = {
+            ref.id: folder for ref in unstarted if (folder := self._key_folder(ref)) and self._preparer.makes_folders
+        }
         await each(lambda job_id: folders[job_id].bar(job_id), folders, 8)
         names = {record.name for ref in refs for record in present.get(ref, ())}
         ids = (
@@ -421,11 +230,11 @@ class SlurmBackend(Backend[SlurmSettings]):
         )
 
     async def shared_folder(self, job: Submission) -> tuple[Host, str] | None:
-        folder, is_shared = await self._work_folder(job)
+        folder, is_shared = await self._preparer.work_folder(job)
         return (self._files(), folder) if is_shared else None
 
     async def stage_in(self, job: Submission) -> None:
-        await staging.stage_in(self._files(), job.spec, (await self._work_folder(job))[0])
+        await staging.stage_in(self._files(), job.spec, (await self._preparer.work_folder(job))[0])
 
     async def folder_of(self, ref: JobRef) -> tuple[Host, str]:
         record = None if ref.get("dir") else await self._tracker.record(ref, next(iter(ref.indices), None))
@@ -442,7 +251,7 @@ class SlurmBackend(Backend[SlurmSettings]):
 
     def diagnose(self) -> AsyncIterator[Check]:
         async def workdir() -> str:
-            return (await self._site_for()).folder(self.settings.scratch or self.settings.workdir)
+            return (await self._preparer.site()).folder(self.settings.scratch or self.settings.workdir)
 
         return doctor.diagnose(self._transport, self._accounting, self._host, workdir)
 
@@ -455,10 +264,6 @@ class SlurmBackend(Backend[SlurmSettings]):
 def _well_formed(refs: Sequence[JobRef]) -> list[JobRef]:
     """A handle is the user's text, and its id goes into URLs and argument lists."""
     return [ref for ref in refs if (ref.id.isdecimal() and ref.id.isascii()) or _TASK_ID.fullmatch(ref.id)]
-
-
-def _is_input(spec: JobSpec, path: str) -> bool:
-    return any(f"{posixpath.normpath(path)}/".startswith(f"{posixpath.normpath(inside)}/") for inside in spec.inputs)
 
 
 def _host_for(settings: SlurmSettings) -> Host | None:

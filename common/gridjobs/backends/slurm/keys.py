@@ -16,6 +16,7 @@ from gridjobs.aio import spawn
 from gridjobs.backend import Submission
 from gridjobs.backends.slurm.accounting import Accounting
 from gridjobs.backends.slurm.records import Record
+from gridjobs.backends.slurm.request import full_name
 from gridjobs.backends.slurm.transport import Search, Transport
 from gridjobs.model.errors import Rejected
 
@@ -64,15 +65,17 @@ class Keys:
         await self._list_history(now - max(self._age(job, now) for job in jobs), now)
         unseen = [job for job in jobs if job.token not in self._seen and job.since is None]
         former = [replace(job, fingerprint=job.former_fingerprint) for job in unseen if job.former_fingerprint]
-        await self._search([job.name() for job in (*unseen, *former)])
+        await self._search([full_name(job) for job in (*unseen, *former)])
 
     def _age(self, job: Submission, now: float) -> float:
         if job.since is not None:
             return max(now - job.since.timestamp(), 0) + _CLOCK_SLACK
-        return self._transport.scan_seconds * (1 if _SEARCHABLE.fullmatch(job.name()) else 5)
+        return self._transport.scan_seconds * (1 if _SEARCHABLE.fullmatch(full_name(job)) else 5)
 
     async def _history(self, age: float, names: Sequence[str] = ()) -> None:
-        search = Search(age=age, user=await self._transport.user() or None, names=names, cluster=self._cluster)
+        # A start-up file or a wrapper may send jobs to another cluster.
+        user = await self._transport.user() or None
+        search = Search(age=age, user=user, names=names, cluster=self._cluster, all_clusters=True)
         for token, records in _by_token(await self._accounting.search(search)).items():
             self._seen[token] = self._seen.get(token, {}) | records
 

@@ -16,10 +16,12 @@ from gridjobs.launch import job_script, seal
 from gridjobs.model.array import format_indices
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.handle import JobRef
+from gridjobs.model.identity import split_job_name
 from gridjobs.model.spec import JobSpec
 
 DEFAULT_MAX_ARRAY_SIZE = 1001
 MAX_SCRIPT_BYTES = 4 * 2**20
+_NAME_BYTES = 255
 _EMPTY_OUTPUT = (
     "unset SLURM_OPEN_MODE; for grid_fd in /dev/fd/1 /dev/fd/2; do [ ! -f $grid_fd ] || true >$grid_fd; done"
 )
@@ -75,6 +77,13 @@ class Request:
         return JobRef(job_id, indices=self.indices).having(**self.data, cluster=cluster)
 
 
+def full_name(job: Submission) -> str:
+    """Return the job's name with its marks, which must not be what the accounting database cuts off."""
+    name, token, fingerprint = split_job_name(job.name())
+    suffix = f"-{token}{fingerprint}"
+    return name.encode()[: _NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix if token else name
+
+
 def needs_positions(spec: JobSpec, site: Site) -> bool:
     """Say whether the user's indices are too high for Slurm, so that native ones count from 0."""
     return bool(spec.array and spec.array.indices and spec.array.indices[-1] >= site.max_array_size)
@@ -118,7 +127,7 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
     env = {**_exported(str(options.get("export", "ALL")), spec), **spec.env}
     for component in components:
         component.pop("export", None)
-        component["job-name"] = job.name()
+        component["job-name"] = full_name(job)
     placed = spec.model_copy(update={"workdir": workdir, "env": env})
     marked = marks_folder(settings, site)
     stage = stage_for(

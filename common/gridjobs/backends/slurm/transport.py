@@ -47,6 +47,7 @@ class Search:
     account: str | None = None
     partition: str | None = None
     cluster: str = ""
+    all_clusters: bool = False
 
 
 def error_from(words: str, doing: str) -> GridError:
@@ -91,6 +92,10 @@ class Transport(ABC):
     @abstractmethod
     async def submit(self, request: Request) -> tuple[str, str]:
         """Return the new job's id and its cluster."""
+
+    async def is_elsewhere(self, cluster: str) -> bool:
+        """Say whether this is known to name another cluster than the local one."""
+        return False
 
     async def script_of(self, job_id: str, cluster: str) -> str:
         """Return a job's script as the controller has it, or nothing if that cannot be told."""

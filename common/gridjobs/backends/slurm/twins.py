@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from gridjobs.aio import each
+from gridjobs.backends.slurm.lookup import Lookup
 from gridjobs.backends.slurm.seals import KeyFolder
 from gridjobs.backends.slurm.tracker import Tracker
 from gridjobs.launch.seal import CUT_CODE, TWIN_CODE
@@ -52,17 +53,10 @@ def _rank(status: JobStatus) -> tuple[bool, bool, bool, int]:
 
 
 class Twins:
-    def __init__(
-        self,
-        tracker: Tracker,
-        folder_of: Callable[[JobRef], KeyFolder | None],
-        ids_under: Callable[[JobRef, str], Awaitable[Collection[str]]],
-        dismiss: Callable[[JobRef], Awaitable[object]],
-    ) -> None:
+    def __init__(self, tracker: Tracker, folder_of: Callable[[JobRef], KeyFolder | None], lookup: Lookup) -> None:
         self._tracker = tracker
         self._folder_of = folder_of
-        self._ids_under = ids_under
-        self._dismiss = dismiss
+        self._lookup = lookup
         self._winners: dict[JobRef, JobRef] = {}
         self._settled: dict[JobRef, None] = {}
         self._turn = 0
@@ -125,7 +119,7 @@ class Twins:
             self._remember(ref, before, for_good=owner is not None or status.state.ended)
             return False
         # The parts of a heterogeneous job share its name, and are no twins.
-        ids = [owner] if owner else () if ref.get("het") else await self._ids_under(ref, self._name_of(ref))
+        ids = [owner] if owner else () if ref.get("het") else await self._lookup.ids_under(ref, self._name_of(ref))
         others = [replace(ref, id=job_id) for job_id in ids if job_id != before.id and job_id.isdecimal()]
         answers = await self._tracker.status(others) if others else {}
         for answer in answers.values():
@@ -141,7 +135,7 @@ class Twins:
             raise _OtherSpec(f"its key was claimed first by job {winner.id}, which has another spec")
         self._remember(ref, winner, for_good=bool(owner))
         if owner and not status.state.ended:
-            await self._dismiss(before)
+            await self._lookup.dismiss(before)
         return True
 
     def _name_of(self, ref: JobRef) -> str:

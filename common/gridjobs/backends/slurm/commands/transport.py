@@ -90,6 +90,10 @@ class CommandTransport(Transport):
             raise Unavailable(f"sbatch named no job: {' '.join(out.split())[-300:]}", maybe_done=True)
         raise failure(done, "take the job")
 
+    async def is_elsewhere(self, cluster: str) -> bool:
+        own = re.search(r"^ClusterName\s*=\s*(\S+)", await self._configuration(), re.MULTILINE)
+        return own is not None and own[1].lower() != cluster.lower()
+
     async def script_of(self, job_id: str, cluster: str) -> str:
         done = await self._runner.run(["scontrol", *_on(cluster), "write", "batch_script", job_id, "-"])
         if done.code and isinstance(error := failure(done, "show a job's script"), Unavailable):
@@ -159,6 +163,7 @@ class CommandTransport(Transport):
         selection = ["--allocations", f"--starttime=now-{math.ceil(search.age)}seconds", *_on(search.cluster)]
         selection += ["--endtime=now+60seconds", f"--state={_ALL_STATES}"]
         selection += [f"--{name}={value}" for name, value in filters.items() if value]
+        selection += ["--allclusters"] if search.all_clusters and not search.cluster else []
         selection += ["--allusers"] if search.user is None else []
         records = []
         for names in [[f"--name={','.join(batch)}"] for batch in _batches(search.names)] or [[]]:

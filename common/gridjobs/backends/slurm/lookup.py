@@ -1,0 +1,170 @@
+"""From a key's token to its job: on whichever cluster that went to, and never one whose script was cut."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gridjobs.aio import each
+from gridjobs.backend import Found, Submission
+from gridjobs.backends.slurm import sbatch
+from gridjobs.backends.slurm.accounting import Accounting
+from gridjobs.backends.slurm.keys import Keys
+from gridjobs.backends.slurm.preparing import Preparer
+from gridjobs.backends.slurm.records import Record
+from gridjobs.backends.slurm.request import Request, needs_positions
+from gridjobs.backends.slurm.seals import KeyFolder
+from gridjobs.backends.slurm.settings import SlurmSettings
+from gridjobs.backends.slurm.transport import Transport
+from gridjobs.hosts import Host
+from gridjobs.launch import seal
+from gridjobs.model.errors import GridError, InvalidSpec, Rejected
+from gridjobs.model.handle import JobRef
+from gridjobs.model.identity import split_job_name
+from gridjobs.model.spec import JobSpec
+
+# A shorter script travels in one piece.
+_CUTTABLE_BYTES = 16 * 1024
+_CLUSTER = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+class Lookup:
+    def __init__(
+        self, settings: SlurmSettings, host: Host | None, transport: Transport, past: Accounting, preparer: Preparer
+    ) -> None:
+        self._settings = settings
+        self._host = host
+        self._transport = transport
+        self._accounting = past
+        self._preparer = preparer
+        # Only a cluster that has taken a job is remembered, so that a mistyped one harms no later look-up.
+        self._keys = {"": Keys(transport, past, "")}
+        self.unanswered: set[str] = set()
+        """Tokens whose submit got no answer."""
+
+    def _keys_on(self, cluster: str) -> Keys:
+        return self._keys.get(cluster) or Keys(self._transport, self._accounting, cluster)
+
+    async def _routes_folder(self) -> str:
+        return posixpath.join(posixpath.dirname(await self._preparer.marks_folder()), "clusters1")
+
+    async def went_to(self, cluster: str, request: Request) -> None:
+        """Note a job's cluster. Where the site chose it, other processes have no other way to know it at once."""
+        if cluster not in self._keys:
+            self._keys[cluster] = self._keys_on(cluster)
+            if self._host and "clusters" not in request.options:
+                with contextlib.suppress(GridError):
+                    await self._host.mkdir(posixpath.join(await self._routes_folder(), cluster))
+
+    async def _routed_to(self) -> list[str]:
+        with contextlib.suppress(Rejected):
+            names = await self._host.names(await self._routes_folder()) if self._host else []
+            return [name for name in names if _CLUSTER.fullmatch(name)]
+        return []
+
+    async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
+        places = dict(self._keys)
+        for job in () if self._settings.is_rest else jobs:
+            places |= {name: self._keys_on(name) for name in await self._clusters_of(job) if name not in places}
+        routed = [] if self._settings.is_rest else [name for name in await self._routed_to() if name not in places]
+        found: dict[str, Found] = {}
+        for cluster in (*places, *routed):
+            if wanted := [job for job in jobs if job.token not in found]:
+                # A cluster to which the site once sent jobs may be gone.
+                with contextlib.suppress(*([Rejected] if cluster in routed else [])):
+                    found |= await self._find_on(places.get(cluster) or self._keys_on(cluster), cluster, wanted)
+        return found
+
+    async def _find_on(
+        self, keys: Keys, cluster: str, jobs: Sequence[Submission], *, thorough: bool = False
+    ) -> dict[str, Found]:
+        records = await keys.find([await self._as_named(job) for job in jobs], thorough=thorough)
+        present = [job for job in jobs if job.token in records]
+        whole = await each(functools.partial(self._first_whole, records, cluster), present, 8)
+        found = {job.token: item for job, item in zip(present, whole, strict=True) if item}
+        if not thorough and (all_cut := [job for job in present if job.token not in found]):
+            # The whole one may have left the queue before a cut one arrived.
+            found |= await self._find_on(keys, cluster, all_cut, thorough=True)
+        return found
+
+    async def _first_whole(self, records: Mapping[str, list[Record]], cluster: str, job: Submission) -> Found | None:
+        """Pass over, and cancel, a job whose script was cut on its way: none of it can ever run."""
+        for record in records[job.token]:
+            found, size = await self._found(job, record, await self._cluster_of(record, cluster))
+            if self._host is None:
+                return replace(found, sealed=True)
+            folder = KeyFolder(self._host, await self._preparer.marks_folder(), job.token)
+            found = replace(found, sealed=await folder.exists() or (False if self._preparer.makes_folders else None))
+            in_doubt = size > _CUTTABLE_BYTES or job.token in self.unanswered or len(records[job.token]) > 1
+            if not in_doubt or await folder.owner() == record.job_id:
+                return found
+            if not await folder.is_noted_cut(record.job_id):
+                if not seal.is_cut(await self._transport.script_of(record.job_id, found.ref.get("cluster")), job.token):
+                    return found
+                # Slurm forgets the script long before the job.
+                await folder.note_cut(record.job_id)
+                await self.dismiss(found.ref)
+        return None
+
+    async def _cluster_of(self, record: Record, asked: str) -> str:
+        if asked:
+            return record.cluster if asked == "all" else asked
+        return record.cluster if record.cluster and await self._transport.is_elsewhere(record.cluster) else ""
+
+    async def _as_named(self, job: Submission) -> Submission:
+        """A script on the cluster may name the job in its header."""
+        if job.spec.script_path and job.since is None and not job.spec.name:
+            with contextlib.suppress(InvalidSpec):
+                name = split_job_name(str((await self._preparer.request(job)).options["job-name"]))[0]
+                return replace(job, spec=job.spec.replace(name=name))
+        return job
+
+    async def _clusters_of(self, job: Submission) -> list[str]:
+        options = sbatch.job_options(job.spec, job.options, self._settings.defaults)[0]
+        if job.spec.script_path:
+            with contextlib.suppress(InvalidSpec):
+                options = (await self._preparer.request(job)).options
+        return str(options.get("clusters", "")).split(",")
+
+    async def _found(self, job: Submission, record: Record, cluster: str) -> tuple[Found, int]:
+        """Rebuild the reference that the submit gave, and the size of its script. Without the spec, the record does."""
+        fingerprint = split_job_name(record.name)[2]
+        await asyncio.sleep(0)
+        if job.is_known_by(fingerprint) and job.spec.has_program:
+            with contextlib.suppress(InvalidSpec, Rejected):
+                request = await self._preparer.request(job)
+                # Where a job runs also depends on the settings, which may have changed since.
+                if record.workdir in ("", request.options["chdir"]):
+                    return Found(request.ref(record.job_id, cluster), fingerprint), len(request.script)
+        index = "position" * needs_positions(job.spec, await self._preparer.site(job.spec))
+        ref = JobRef(record.job_id).having(cluster=cluster, index=index, marks=await self._preparer.marks_folder())
+        return Found(ref, fingerprint), _CUTTABLE_BYTES + 1
+
+    async def open_key(self, job: Submission, host: Host) -> JobRef | None:
+        """Free the claim of a job that Slurm has forgotten, or return the twin that has made it since we looked."""
+        folder = KeyFolder(host, await self._preparer.marks_folder(), job.token)
+        if claim := await folder.claim():
+            if found := (await self.find([job])).get(job.token):
+                if not job.is_known_by(found.fingerprint):
+                    raise Rejected(f"The key already names job {found.ref.id}, which has another spec")
+                return found.ref
+            await folder.free(claim)
+        await folder.make()
+        return None
+
+    async def ids_under(self, ref: JobRef, name: str) -> list[str]:
+        """Return the ids of all jobs, live or ended, with this one's token. `name` is its own in full."""
+        stem, _, fingerprint = split_job_name(name)
+        job = Submission(spec=JobSpec(name=stem or None), token=ref.token, fingerprint=fingerprint)
+        found = await self._keys_on(ref.get("cluster")).find([job], thorough=True)
+        return [record.job_id for record in found.get(ref.token, ())]
+
+    async def dismiss(self, ref: JobRef) -> None:
+        """Take a job that can never run the program out of the queue."""
+        with contextlib.suppress(GridError):
+            await self._transport.cancel([ref.id], ref.get("cluster"))
