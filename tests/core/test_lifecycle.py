@@ -581,3 +581,29 @@ async def test_a_lapsed_sign_in_between_attempts_is_waited_out(task, fake):
     fake.play(cause="out_of_memory")
     fake.refuse(AuthError("expired", retry_after=0.05))
     assert (await task.finish()).outcome.state == "succeeded"
+
+
+async def test_a_task_that_could_send_nothing_is_cancelled_without_a_search_or_a_warning(fake, log, monkeypatch):
+    tried = asyncio.Event()
+
+    async def refused(self, job):
+        tried.set()
+        raise Unavailable("connection refused")
+
+    monkeypatch.setattr(FakeBackend, "submit", refused)
+    monkeypatch.setattr(FakeBackend, "find", lambda *_: pytest.fail("nothing was sent, so nothing is to be found"))
+    patient = FakeCluster(retry_for=3600)
+    task = asyncio.create_task(drive(Run(JobSpec(command="x"), {"site": patient.connect()}, reporter=log)))
+    await tried.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert "may still be running" not in log
+
+
+async def test_a_tasks_time_out_bounds_the_retries_of_its_submit(log):
+    patient = FakeCluster(retry_for=3600)
+    patient.error = Unavailable("No space left on device")
+    with pytest.raises(Unavailable, match="No space left"):
+        await drive(Run(JobSpec(command="x"), {"site": patient.connect()}, RunOptions(timeout=0.3), reporter=log))
+    assert "may still be running" not in log

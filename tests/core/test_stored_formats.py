@@ -1,10 +1,13 @@
 """What a release has stored must open in every later one. Add golden files; never change one."""
 
 import json
+import linecache
+import runpy
 
 import pytest
 
-from gridjobs import GridError, JobHandle, JobSpec, Outcome
+from gridjobs import GridError, JobHandle, JobSpec, Outcome, Rejected
+from gridjobs.launch.function import function_spec, module_spec
 from gridjobs.launch.result import read_result
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Record, Turn
@@ -13,6 +16,7 @@ from gridjobs.lifecycle.standalone import drive
 from gridjobs.lifecycle.steps import News, Wait
 from gridjobs.lifecycle.waiting import Progress
 from gridjobs.model.identity import fingerprint_of, job_name, slug, token_of
+from gridjobs.testing.fake import FakeBackend
 from tests.support.common import GOLDEN
 
 STORED = json.loads((GOLDEN / "core-v1.json").read_text())
@@ -65,3 +69,52 @@ async def test_the_keys_of_later_attempts_are_fixed(fake, store):
         await drive(Run(spec, {"site": fake.connect()}, options, store, Turn(generation=generation)))
         keys += [job["key"] for job in (await store.load())["jobs"]]
     assert keys == ["k", "k/r1", "k/a2/e1", "k/c1", "k/c1/r1"]
+
+
+async def test_a_job_under_way_in_a_record_of_version_1_gets_its_outputs_by_todays_spec(fake, store, monkeypatch):
+    fetched = []
+
+    async def stage_out(self, ref, spec):
+        fetched.append(spec.outputs)
+
+    monkeypatch.setattr(FakeBackend, "stage_out", stage_out)
+    spec = JobSpec(command="align", array="1-5:2", outputs={"out": "results"})
+    for array in ("1-5:2", [3]):
+        await fake.connect().submit(spec.replace(array=array))
+    await store.save(STORED["record"])
+    await drive(Run(spec, {"site": fake.connect()}, store=store, turn=Turn(try_id="1", generation="0")))
+    assert (fetched, (await store.load())["version"]) == ([{"out": "results"}], 2)
+
+
+def test_a_record_of_version_2_opens_whole():
+    stored = json.loads((GOLDEN / "record-v2.json").read_text())
+    record = Record.from_dict(stored)
+    assert record.to_dict() == stored
+    assert record.ending_of(record.jobs[0]).outputs == {"calls.txt": "liver.txt"}
+
+
+def _function(tmp_path, text):
+    (tmp_path / "flow.py").write_text(text)
+    linecache.clearcache()
+    return function_spec(runpy.run_path(str(tmp_path / "flow.py"))["fit"], [1])
+
+
+async def test_a_comment_does_not_make_a_function_another_job(fake, tmp_path):
+    source = 'def fit(x):\n    text = """\n# kept\n\n"""\n    return x\n'
+    commented = "# a comment\n\n" + source.replace("    return", "    # another\n\n    return")
+    cluster = fake.connect()
+    for make in (lambda text: _function(tmp_path, text), lambda text: module_spec(text, "flow.py", "fit", [1])):
+        handle = await cluster.submit(make(source), key := f"key{len(fake.jobs)}")
+        assert await cluster.submit(make(commented), key) == handle
+        for changed in (source.replace("# kept", "# other"), source.replace("\n\n", "\n"), source + "    pass\n"):
+            with pytest.raises(Rejected, match="another spec"):
+                await cluster.submit(make(changed), key)
+
+
+async def test_an_unchanged_function_finds_the_job_that_the_release_started(fake, tmp_path, monkeypatch):
+    spec = _function(tmp_path, "import os\n\n\ndef fit(x):\n    # twice\n    return 2 * x\n")
+    assert fingerprint_of(spec) == "6r6hgx"
+    with monkeypatch.context() as patch:
+        patch.setattr("gridjobs.submitter.steady", lambda spec: spec)
+        handle = await fake.connect().submit(spec, "key")
+    assert (await fake.connect().submit(spec, "key"), len(fake.jobs)) == (handle, 1)

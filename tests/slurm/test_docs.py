@@ -10,7 +10,7 @@ def test_the_examples_run(routes, tmp_path, capsys):
     ssh, rest = routes("24-ssh-labuser"), routes("24-rest-root")
     (tmp_path / "token").write_text(rest.lab.token)
     replace = {
-        '"slurm+ssh://me@login.example.org", workdir="/scratch/me"': f"{ssh.url!r}, **{ssh.settings!r}",
+        '"slurm+ssh://me@login.example.org", scratch="/scratch/me"': f"{ssh.url!r}, scratch='jobs', **{ssh.settings!r}",
         '"slurm+https://me@rest.example.org:6820"': f"{rest.url!r}, workdir={str(rest.workdir)!r}",
         "~/.slurm-token": str(tmp_path / "token"),
         "nvidia-smi": "false",

@@ -1,6 +1,7 @@
 """Login nodes that print their own text, wrap Slurm's commands or allow little else."""
 
 import contextlib
+import shutil
 import uuid
 from datetime import UTC, datetime
 
@@ -9,6 +10,7 @@ import pytest
 import gridjobs
 from gridjobs import InvalidSettings, JobSpec, JobState, Rejected, Unavailable
 from tests.slurm.routes import finish
+from tests.support.common import eventually
 from tests.support.sshd import sshd
 
 pytestmark = pytest.mark.slow
@@ -114,3 +116,28 @@ async def test_missing_commands_are_named(tmp_path):
     async with gridjobs.connect("slurm://", bin_dir=str(tmp_path)) as cluster:
         with pytest.raises(InvalidSettings, match="set bin_dir"):
             await cluster.jobs()
+
+
+@pytest.mark.parametrize("known_from", ["a note", "the history"])
+async def test_a_key_is_found_from_a_new_process_on_the_cluster_that_the_site_chose(login, slurm, known_from):
+    """The wrappers play a local cluster that is empty, and a second one, c2, which gets every job."""
+    routed = """
+for word; do
+  shift
+  case $word in --clusters=c2 | --allclusters) there=1 ;; --version) real $word; exit ;; *) set -- "$@" "$word" ;; esac
+done
+if [ -n "$there" ]; then real "$@" | sed 's/\\^|\\^lab\\^|\\^/^|^c2^|^/'; else real "$@" | head -n 1; fi
+"""
+    _, cluster = login(sbatch='echo "$(real --parsable "$@");c2"', squeue=routed, sacct=routed, scancel=routed)
+    spec = JobSpec(command="true", name=(name := uuid.uuid4().hex))
+    async with cluster:
+        handle = await cluster.submit(spec, name)
+        await cluster.wait(handle)
+    changes = {"accounting": False}
+    if known_from == "the history":
+        changes = {}
+        shutil.rmtree(f"{cluster._settings.workdir}/.gridjobs/clusters1")
+        eventually(lambda: "COMPLETED" in slurm.run("sacct", "-nX", f"-j{handle.id}"))
+    async with gridjobs.Cluster(cluster._settings.model_copy(update=changes)) as other:
+        assert await other.submit(spec, name) == handle
+    assert list(slurm.jobs_named(name)) == [handle.id]

@@ -222,14 +222,14 @@ exec {_SHELL} "$__gf" "$@\""""
 
 def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
     """Run the program. A shell tells a death by signal from `exit 137` only by its message, kept here as `note`."""
-    program = f'exec {_SHELL} "$GRID_TMP/start"'
+    program = f'{_SHELL} "$GRID_TMP/start"'
     yield f"trap grid_woken=1 {' '.join(_SIGNALS)}"
     if not stage.forward and job.warn_after is None and stage.kill_after is None:
-        # In the foreground where possible: a background program cannot be sent SIGINT.
-        yield f'{{ ({program} 2>&3 3>&-); grid_code=$?; }} 3>&2 2>"$GRID_TMP/note"'
+        yield f'{{ (exec {program} 2>&3 3>&-); grid_code=$?; }} 3>&2 2>"$GRID_TMP/note"'
         return
-    # A shell gives a background program no input, and makes it deaf to two signals.
-    yield f"{{ (trap - INT QUIT; {program} <&3 3<&-) & }} 3<&0; grid_pid=$!"
+    # A shell gives a background program no input, and makes it deaf to two signals. `trap` undoes that only in bash.
+    yield "grid_env='env --default-signal=INT,QUIT'; $grid_env true 2>/dev/null || grid_env="
+    yield f"{{ (trap - INT QUIT; exec $grid_env {program} <&3 3<&-) & }} 3<&0; grid_pid=$!"
     yield from (f"trap 'grid_woken=1; kill -s {name} $grid_pid 2>/dev/null' {name}" for name in stage.forward)
     if job.warn_after is not None:
         yield _timer("grid_warner", job.warn_after, ': >"$GRID_STOP_FILE"; kill -s USR1 $grid_pid')

@@ -31,7 +31,8 @@ class Holder(BaseModel):
     """Times are seconds since the epoch.
 
     `granted`: it has won any race. `seen_at`: its process was last alive, which counts until there is a `handle`.
-    `silent_for`, `fetches_for`: how long it holds on without such a sign, and after its job has succeeded.
+    `silent_for`, `fetches_for`: how long it holds on without such a sign, and after its job has succeeded
+    if it has outputs to fetch.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -44,7 +45,7 @@ class Holder(BaseModel):
     taken_at: float
     seen_at: float
     silent_for: float
-    fetches_for: float
+    fetches_for: float | None
     granted: bool = False
     handle: JobHandle | None = None
 

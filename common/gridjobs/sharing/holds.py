@@ -70,7 +70,7 @@ class Hold:
             taken_at=moment,
             seen_at=moment,
             silent_for=max(settings.lost_after, _SHORTEST_SILENCE),
-            fetches_for=5 * settings.retry_for if owner.fetches and job.spec.outputs else 0,
+            fetches_for=5 * settings.retry_for if owner.fetches and job.spec.outputs else None,
         )
 
     async def take(self, spec: JobSpec) -> None:
@@ -181,7 +181,7 @@ class Hold:
             status = await self._status_of(holder)
             if _is_live(holder, status, self._session.backend.settings.url):
                 return holder
-            if holder.granted and (status is None or (holder.fetches_for and _has_outputs(status))):
+            if holder.granted and (status is None or (holder.fetches_for is not None and _has_outputs(status))):
                 # Its process may yet come back, and must not take what it then finds for its own.
                 await self._board.add_clash(hold, Clash(label=self._holder.label if takes_over else "another task"))
         # A hold is posted with its holder first, so one without is being taken down.
@@ -226,7 +226,7 @@ def _is_live(holder: Holder, status: JobStatus | None, url: str) -> bool:
     if not status.state.ended:
         return True
     ended_at = status.ended_at.timestamp() if status.ended_at else holder.seen_at
-    return bool(holder.fetches_for) and _has_outputs(status) and time.time() - ended_at < holder.fetches_for
+    return holder.fetches_for is not None and _has_outputs(status) and time.time() - ended_at < holder.fetches_for
 
 
 @contextlib.asynccontextmanager

@@ -14,3 +14,16 @@ with DAG("throttled"):
     SlurmJobOperator.partial(**COMMON, command="{{ dag_run.conf.command }}", pool="two_jobs").expand(
         env=[{"N": number} for number in range(4)]
     )
+
+with DAG("samples", max_active_tasks=200):
+    SlurmJobOperator.partial(
+        **COMMON, command="{{ dag_run.conf.command }}", priority_weight=-10, pool="samples"
+    ).expand_kwargs(
+        [
+            {
+                "inputs": {"reads.txt": f"{{{{ dag_run.conf.folder }}}}/in/{number}.txt"},
+                "outputs": {"calls.txt": f"{{{{ dag_run.conf.folder }}}}/out/{number}.txt"},
+            }
+            for number in range(50)
+        ]
+    )
