@@ -208,11 +208,11 @@ def test_a_forked_child_that_exits_leaves_its_parents_connection_alone(openssh, 
             under_way = ThreadPoolExecutor().submit(block_on, host.run(["sh", "-c", line]))
             while not began.exists() and not under_way.done():
                 time.sleep(0.02)
-            if not os.fork():
+            if not (child := os.fork()):
                 gc.collect()
                 print(block_on(connect().run(["echo", "child"])).out, end="", flush=True)
                 sys.exit()
-            os.wait()
+            os.waitpid(child, 0)
             gate.touch()
             print(under_way.result().out, block_on(host.run(["echo", "later"])).out, sep="", end="")
         """
