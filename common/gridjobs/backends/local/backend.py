@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
-from gridjobs.backends.local import report, translate
+from gridjobs.backends.local import disk, report, translate
 from gridjobs.backends.local.daemon import tell, wake_dispatcher
 from gridjobs.backends.local.machine import Machine, detect
 from gridjobs.backends.local.records import PLAIN, QUEUED, RUNNING, SUSPENDED, Definition, Share
 from gridjobs.backends.local.settings import STATE_VARIABLE, LocalSettings
-from gridjobs.backends.local.store import ACTIVE, Layout, Store, UnusableState
+from gridjobs.backends.local.store import ACTIVE, Layout, NoDispatcher, Store, UnusableState
 from gridjobs.hosts import Host, LocalHost, staging
 from gridjobs.launch import seal
 from gridjobs.model.capacity import Capacity
@@ -49,6 +49,10 @@ _ACTIONS = frozenset({"hold", "release", "suspend", "resume", "delete", "signal"
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ENOTSUP)
 _CHUNK_BYTES = 2**20
 _RECENT_SECONDS = 3600
+
+
+class DiskFull(Unavailable):
+    """The state folder's disk has no room."""
 
 
 class LocalBackend(Backend[LocalSettings]):
@@ -82,12 +86,18 @@ class LocalBackend(Backend[LocalSettings]):
         try:
             yield
         except (OSError, sqlite3.Error, UnusableState) as error:
+            if disk.is_to_blame(error, self._layout):
+                advice = f"Make room, or choose another state folder with local:///path or {STATE_VARIABLE}"
+                # A transaction that finds no room is rolled back, unless only its last flush has failed.
+                unclear = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_FSYNC
+                message = f"Nothing can be recorded, as {disk.full(self._layout.folder)} ({error}). {advice}"
+                raise DiskFull(message, maybe_done=unclear) from error
             message = f"The state folder {self._layout.folder} cannot be used: {error}"
             if isinstance(error, sqlite3.OperationalError | OSError) and getattr(error, "errno", 0) not in _LASTING:
                 raise Unavailable(message, maybe_done=True) from error
             raise InvalidSettings(f"{message}. Choose another with local:///path or {STATE_VARIABLE}") from error
 
-    async def _with_store(self, work: Callable[[Store], T]) -> T:
+    async def _with_store(self, work: Callable[[Store], T], *, use_reserve: bool = True) -> T:
         # A connection for each call: one that stayed open would not survive the forks that engines make.
         def call() -> T:
             with self._our_errors():
@@ -95,7 +105,27 @@ class LocalBackend(Backend[LocalSettings]):
                 with contextlib.closing(Store(self._layout)) as store:
                     return work(store)
 
+        try:
+            return await asyncio.to_thread(call)
+        except DiskFull:
+            if not use_reserve:
+                raise
+        await asyncio.to_thread(disk.release_reserve, self._layout)
         return await asyncio.to_thread(call)
+
+    async def _reading(self, read: Callable[[Store], T]) -> T:
+        """`_with_store` for what changes nothing, and so must work on a disk that has no room at all."""
+
+        def alone() -> T:
+            with self._our_errors(), contextlib.closing(Store(self._layout, alone=True)) as store:
+                return read(store)
+
+        try:
+            return await self._with_store(read)
+        except DiskFull:
+            if not self._layout.database.exists():
+                raise
+        return await asyncio.to_thread(alone)
 
     @staticmethod
     def _lookup(store: Store, ref: JobRef) -> sqlite3.Row | None:
@@ -138,6 +168,7 @@ class LocalBackend(Backend[LocalSettings]):
                     if not job.is_known_by(found["fingerprint"]):
                         raise Rejected(f"The key already names job {found['id']}, which has another spec")
                     return JobRef(str(found["id"]))
+                disk.hold_reserve(self._layout)
                 number = store.add(
                     token=job.token,
                     fingerprint=job.fingerprint,
@@ -154,7 +185,7 @@ class LocalBackend(Backend[LocalSettings]):
                 wake_dispatcher(self._layout)
             return JobRef(str(number))
 
-        return await self._with_store(create)
+        return await self._with_store(create, use_reserve=False)
 
     async def stage_in(self, job: Submission) -> None:
         workdir = translate.workdir_of(job, self._layout)
@@ -173,7 +204,7 @@ class LocalBackend(Backend[LocalSettings]):
         await self._with_store(lambda _: translate.define(job.spec, workdir, self.settings, self._machine))
 
     async def folder_of(self, ref: JobRef) -> tuple[Host, str]:
-        job = await self._with_store(lambda store: self._require(store, ref))
+        job = await self._reading(lambda store: self._require(store, ref))
         return LocalHost(), Definition.loads(job["definition"]).workdir
 
     def _ref_of(self, job: sqlite3.Row, elements: Sequence[sqlite3.Row]) -> JobRef:
@@ -193,27 +224,41 @@ class LocalBackend(Backend[LocalSettings]):
                 row["token"]: Found(JobRef(str(row["id"])), row["fingerprint"], self._is_sealed(row)) for row in rows
             }
 
-        return await self._with_store(find)
+        try:
+            return await self._reading(find)
+        except DiskFull:
+            if self._layout.database.exists():
+                raise
+            return {}
 
     def _revive(self, store: Store) -> None:
         """After a restart of the host or a kill, only a dispatcher can say what became of the jobs."""
-        if store.has_work():
-            wake_dispatcher(self._layout, news=False)
+        if not store.alone and store.has_work():
+            self._wake(news=False)
+
+    def _wake(self, *, news: bool = True) -> None:
+        """A dispatcher that finds no room is left to the next status call, which also says what the jobs wait for."""
+        try:
+            wake_dispatcher(self._layout, news=news)
+        except NoDispatcher as error:
+            if not disk.is_to_blame(error, self._layout):
+                raise
+            disk.release_reserve(self._layout)
 
     async def status(self, refs: Sequence[JobRef]) -> Mapping[JobRef, JobStatus | GridError]:
         def read(store: Store) -> dict[JobRef, JobStatus | GridError]:
             self._revive(store)
-            began = time.thread_time()
+            began, full = time.thread_time(), disk.is_full(self._layout.folder)
             with store.reading():
                 answers: dict[JobRef, JobStatus | GridError] = {
-                    ref: report.status_of(self.handle(ref), job, store.elements(job["id"]), self._layout)
+                    ref: report.status_of(self.handle(ref), job, store.elements(job["id"]), self._layout, full=full)
                     for ref in refs
                     if (job := self._lookup(store, ref))
                 }
             self._status_cost = time.thread_time() - began
             return answers
 
-        return await self._with_store(read)
+        return await self._reading(read)
 
     async def nudged(self, refs: Collection[JobRef]) -> None:
         # Reporting on a large array at each change would take the CPU from its elements.
@@ -238,9 +283,21 @@ class LocalBackend(Backend[LocalSettings]):
                 if job := self._lookup(store, ref):
                     store.cancel(job["id"])
             if job and job["ended"] is None:
-                wake_dispatcher(self._layout)
+                self._wake()
 
-        await self._with_store(cancel)
+        def stop_runs(store: Store) -> bool:
+            """Tell the supervisors, which takes no room. Say whether that is all there is to cancel."""
+            rows = store.elements(job["id"]) if (job := self._lookup(store, ref)) else []
+            for row in rows:
+                if row["state"] in (RUNNING, SUSPENDED):
+                    tell(self._layout.orders(row["run"]), "cancel")
+            return all(row["state"] != QUEUED for row in rows)
+
+        try:
+            await self._with_store(cancel)
+        except DiskFull:
+            if not await self._reading(stop_runs):
+                raise
 
     def _read_output(self, ref: JobRef, element: int | None, start: int, size: int) -> bytes:
         """A negative `start` counts from the end."""

@@ -15,7 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gridjobs.backends.local.store import Layout, UnusableState
+from gridjobs.backends.local.store import Layout, NoDispatcher
 
 # An argument of the dispatcher and so of its supervisors: it marks them in `ps`, and for `tree`.
 TITLE = "gridjobs-local"
@@ -69,7 +69,7 @@ def wake_dispatcher(layout: Layout, *, news: bool = True) -> None:
         raise TimeoutError(f"its dispatcher has not started in {_START_SECONDS} s") from None
     if started.returncode > 0 or b"Traceback" in started.stdout:
         last_words = started.stdout.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UnusableState(f"its dispatcher does not start: {last_words}")
+        raise NoDispatcher(f"its dispatcher does not start: {last_words}")
 
 
 class Inbox:

@@ -18,7 +18,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from gridjobs.backends.local import tree
+from gridjobs.backends.local import disk, tree
 from gridjobs.backends.local.daemon import Inbox, tell
 from gridjobs.backends.local.records import Definition, Verdict
 from gridjobs.backends.local.scheduling import Holder, decide
@@ -28,6 +28,7 @@ from gridjobs.backends.local.supervisor import Run, supervise
 _IDLE_SECONDS = 3
 _PRUNE_SECONDS = 3600
 _LOG_BYTES = 2**20
+_VERDICT_BYTES = 1024
 _LOST = Verdict("lost", reason="its supervisor died, so nobody saw how it ended; what was left of it has been killed")
 
 
@@ -66,10 +67,14 @@ def _serve(store: Store) -> bool:
                 try:
                     if not dispatcher.step():
                         continue
-                except (OSError, sqlite3.OperationalError):
+                except (OSError, sqlite3.OperationalError) as error:
                     # A full disk or too many processes: the jobs stay as they are until it passes.
-                    with contextlib.suppress(OSError):
-                        traceback.print_exc()
+                    if disk.is_to_blame(error, store.layout):
+                        disk.release_reserve(store.layout)
+                        store.shrink()
+                    else:
+                        with contextlib.suppress(OSError):
+                            traceback.print_exc()
                     time.sleep(1)
                 busy_at = time.monotonic()
             store.prune()
@@ -122,9 +127,8 @@ class _Dispatcher:
         run = row["run"]
         # In this order: a supervisor writes its verdict and then exits.
         alive = tell(self._layout.orders(run), "cancel" if row["cancelled"] else "")
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            written = json.loads(self._layout.verdict(run).read_bytes())
-            return Verdict(*(written[name] for name in Verdict._fields))
+        if verdict := self._layout.read_verdict(run):
+            return verdict
         if alive:
             return None
         # Where orphans are adopted, the only processes that are under us but under no supervisor are strays.
@@ -137,12 +141,15 @@ class _Dispatcher:
 
     def _start_some(self) -> bool:
         """Start a batch, small enough for any limit on open files. Say whether more could start."""
-        with contextlib.ExitStack() as opened:
+        with contextlib.ExitStack() as opened, contextlib.ExitStack() as unrecorded:
             with self._store.writing():
                 starts = self._decide()
                 runs = [run for holder in starts[:32] if (run := self._claim(holder))]
+                for run in runs:
+                    unrecorded.callback(shutil.rmtree, self._layout.runs / run.id, ignore_errors=True)
                 # Opened ahead of the commit, so that whoever sees an element running finds someone listening.
                 fifos = [self._open_orders(run, opened) for run in runs]
+            unrecorded.pop_all()
             # The start is on record first: after a crash just here, the next dispatcher queues the element again.
             for job in {run.job for run in runs if run.secrets}:
                 if self._next_element(job) is None:
@@ -193,6 +200,8 @@ class _Dispatcher:
     def _open_orders(self, run: Run, opened: contextlib.ExitStack) -> int:
         (self._layout.runs / run.id).mkdir(0o700)
         self._layout.unstarted(run.id).touch(0o600)
+        with open(self._layout.verdict_draft(run.id), "wb", opener=private) as draft:
+            draft.write(b" " * _VERDICT_BYTES)
         os.mkfifo(self._layout.orders(run.id), 0o600)
         fifo = Inbox.open(self._layout.orders(run.id))
         opened.callback(os.close, fifo)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from sqlite3 import Row
 from typing import Any
 
-from gridjobs.backends.local.records import PLAIN, QUEUED, Definition
+from gridjobs.backends.local import disk
+from gridjobs.backends.local.records import PLAIN, QUEUED, RUNNING, SUSPENDED, Definition
 from gridjobs.backends.local.store import Layout
 from gridjobs.model.handle import JobHandle, JobRef
 from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, Usage
@@ -22,7 +24,7 @@ def ref_of(job: Row, elements: Sequence[Row]) -> JobRef:
     return JobRef(str(job["id"]), job["token"], tuple(row["element"] for row in elements if row["element"] != PLAIN))
 
 
-def _fields(job: Row, row: Row, definition: Definition) -> dict[str, Any]:
+def _fields(job: Row, row: Row | Mapping[str, Any], definition: Definition) -> dict[str, Any]:
     if row["state"] == QUEUED:
         return {"state": JobState.QUEUED, "reason": "held" if job["held"] else job["waiting"]}
     usage = Usage(
@@ -43,12 +45,24 @@ def _fields(job: Row, row: Row, definition: Definition) -> dict[str, Any]:
     }
 
 
-def status_of(handle: JobHandle, job: Row, elements: Sequence[Row], layout: Layout) -> JobStatus:
+def _fields_on_full_disk(job: Row, row: Row, definition: Definition, layout: Layout) -> dict[str, Any]:
+    """The dispatcher may be unable to record anything, so this goes by what the supervisors have written."""
+    if row["state"] in (RUNNING, SUSPENDED) and (verdict := layout.read_verdict(row["run"])):
+        return _fields(job, {**dict(row), **verdict._asdict()}, definition)
+    fields = _fields(job, row, definition)
+    if not fields["state"].ended:
+        fields["reason"] = "; ".join(filter(None, (fields["reason"], disk.full(layout.folder))))
+    return fields
+
+
+def status_of(handle: JobHandle, job: Row, elements: Sequence[Row], layout: Layout, *, full: bool = False) -> JobStatus:
+    """`full` says that the state folder's disk is."""
+    fields = functools.partial(_fields_on_full_disk, layout=layout) if full else _fields
     definition = Definition.loads(job["definition"])
     native = {"folder": str(layout.job(job["id"])), "workdir": definition.workdir, "labels": definition.labels}
     own = {"name": job["name"], "submitted_at": _moment(job["submitted"]), "native": native}
     if elements[0]["element"] == PLAIN:
-        return JobStatus(handle=handle, **own, **_fields(job, elements[0], definition))
+        return JobStatus(handle=handle, **own, **fields(job, elements[0], definition))
     return JobStatus.of_array(
-        handle, {row["element"]: ElementStatus(**_fields(job, row, definition)) for row in elements}, **own
+        handle, {row["element"]: ElementStatus(**fields(job, row, definition)) for row in elements}, **own
     )

@@ -22,6 +22,10 @@ class UnusableState(Exception):
     """The state folder cannot be used, and waiting will not mend that."""
 
 
+class NoDispatcher(UnusableState):
+    """The dispatcher has ended with an error as it started."""
+
+
 def private(path: str | Path, flags: int) -> int:
     """An opener for files that only their owner may read."""
     return os.open(path, flags, 0o600)
@@ -38,6 +42,7 @@ class Layout:
         self.lock = self.root / "dispatcher.lock"
         self.bell = self.root / "dispatcher.fifo"
         self.log = self.root / "dispatcher.log"
+        self.reserve = self.root / "reserve"
         self.jobs = self.root / "jobs"
         self.runs = self.root / "runs"
         self.work = self.root / "work"
@@ -63,6 +68,17 @@ class Layout:
 
     def verdict(self, run: str) -> Path:
         return self.runs / run / "verdict.json"
+
+    def verdict_draft(self, run: str) -> Path:
+        """Filled with blanks before the run starts, so that its verdict needs no further room."""
+        return self.runs / run / "verdict.draft"
+
+    def read_verdict(self, run: str) -> Verdict | None:
+        try:
+            written = json.loads(self.verdict(run).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        return Verdict(*(written[name] for name in Verdict._fields))
 
     def prepare(self) -> None:
         """Make what is missing, and see to it that nobody else can read jobs or plant one."""
@@ -98,13 +114,18 @@ class Layout:
 
 
 class Store:
-    """One connection, for one thread. Every change is made inside `writing`."""
+    """One connection, for one thread. Every change is made inside `writing`.
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    One that is `alone` shuts out all others, and so needs no room on the disk for the index that they share.
+    """
+
+    def __init__(self, layout: Layout, *, alone: bool = False) -> None:
+        self.layout, self.alone = layout, alone
         self.db = sqlite3.connect(f"{layout.database.as_uri()}?mode=rw", uri=True, timeout=30, isolation_level=None)
         self.db.row_factory = sqlite3.Row
         try:
+            if alone:
+                self.db.execute("PRAGMA locking_mode = EXCLUSIVE")
             if self.db.execute("PRAGMA user_version").fetchone()[0] > VERSION:
                 raise UnusableState("it was written by a newer gridjobs; upgrade to read it")
         except BaseException:
@@ -132,6 +153,11 @@ class Store:
         if self.db.total_changes != before:
             with contextlib.suppress(OSError), open(private(self.layout.revision, os.O_WRONLY | os.O_CREAT), "wb") as f:
                 f.write(os.urandom(8))
+
+    def shrink(self) -> None:
+        """Give the disk back the room of the journal, which otherwise grows to megabytes."""
+        with contextlib.suppress(sqlite3.OperationalError):
+            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def by_token(self, token: str) -> sqlite3.Row | None:
         return next(iter(self.rows("SELECT * FROM jobs WHERE token = ?", token)), None)

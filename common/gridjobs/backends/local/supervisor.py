@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-from gridjobs.backends.local import tree
+from gridjobs.backends.local import disk, tree
 from gridjobs.backends.local.daemon import Inbox, wake_dispatcher
 from gridjobs.backends.local.memory import Meter
 from gridjobs.backends.local.records import Definition, Verdict
@@ -45,13 +45,31 @@ def supervise(layout: Layout, run: Run, orders: int) -> None:
     except OSError as error:
         tree.kill(supervisor.processes)
         cause = "unknown" if supervisor.leader else "never_started"
-        verdict = Verdict("failed", cause, reason=f"the job could not be run: {error}")
-    draft = layout.verdict(run.id).with_suffix(".draft")
+        reason = f"the job could not be run: {error}"
+        if disk.is_to_blame(error, layout):
+            what = "it was killed, as its output cannot be kept" if supervisor.leader else "the job could not be run"
+            reason = f"{what}: {disk.full(error.filename or layout.folder)} ({error.strerror})"
+        verdict = Verdict("failed", cause, reason=reason)
     with contextlib.suppress(FileNotFoundError):
-        with open(draft, "w", opener=private) as file:
-            json.dump(verdict._replace(ended=time.time())._asdict(), file)
-        draft.rename(layout.verdict(run.id))
+        _hand_in(layout, run, verdict._replace(ended=time.time()))
         wake_dispatcher(layout)
+
+
+def _hand_in(layout: Layout, run: Run, verdict: Verdict) -> None:
+    """Write the verdict. To leave without one would lose the job, so this waits for room."""
+    draft = layout.verdict_draft(run.id)
+    while True:
+        try:
+            with open(draft, "r+") as file:
+                json.dump(verdict._asdict(), file)
+            draft.rename(layout.verdict(run.id))
+            return
+        except OSError as error:
+            # Some file systems need room even to overwrite.
+            if not disk.is_to_blame(error, layout):
+                raise
+        disk.release_reserve(layout)
+        time.sleep(1)
 
 
 def _megabytes(size: int) -> str:
@@ -208,9 +226,15 @@ class _Supervisor:
             self._memory.read_kernels_mark()
         if verdict := self._out_of_memory():
             return verdict
+        if not code:
+            return Verdict("succeeded", exit_code=0)
+        # The program's own complaint may have found no room.
+        folders = (self._run.definition.workdir, self._layout.folder)
+        notes = [disk.full(folder) for folder in folders if disk.is_full(folder)][:1]
         if code < 0:
-            return Verdict("failed", "signal", 128 - code, f"ended by signal {-code} ({signal.strsignal(-code)})")
-        return Verdict("failed", "exit_code", code) if code else Verdict("succeeded", exit_code=0)
+            how = f"ended by signal {-code} ({signal.strsignal(-code)})"
+            return Verdict("failed", "signal", 128 - code, "; ".join([how, *notes]))
+        return Verdict("failed", "exit_code", code, "".join(notes))
 
     def _stop(self, grace: float) -> None:
         if grace and (processes := self.processes()):
