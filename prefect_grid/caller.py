@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from uuid import UUID
 
+from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging import get_run_logger
 from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.utilities.hashing import hash_objects
 
 C = TypeVar("C", FlowRunContext, TaskRunContext)
 # The subflow runs and task runs that a call is inside, each with the number of its try.
@@ -29,6 +33,22 @@ def _nested(context: C | None) -> list[C]:
 def retries(later: Tries, earlier: Tries) -> bool:
     """Return whether a call is made by a retry of something that the earlier call was inside."""
     return any(count > earlier.get(run, count) for run, count in later.items())
+
+
+def _stored_tasks(tasks: list[TaskRunContext]) -> Iterator[tuple[str, str | None]]:
+    for each in tasks:
+        keyed = each.task.result_storage_key or (each.task.cache_policy and each.task.cache_policy != NO_CACHE)
+        # The parameters of our own tasks are the job, which has its name already.
+        if each.persist_result and keyed and not hasattr(each.task, "map_id"):
+            yield each.task.name, hash_objects(each.parameters)
+
+
+def _subflows(flows: list[FlowRunContext], tasks: list[TaskRunContext]) -> Iterator[tuple[str, UUID]]:
+    in_tasks = {each.task_run.flow_run_id for each in tasks}
+    for parent, each in itertools.pairwise(flows):
+        stand_in = each.flow_run and each.flow_run.parent_task_run_id
+        if each.flow and stand_in and parent.flow_run and parent.flow_run.id not in in_tasks:
+            yield each.flow.name, stand_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +72,12 @@ class Caller:
     deployed: bool
     # Of the flow runs around the call that are in this process, by their ids.
     task_runners: dict[UUID, Any]
+    # What is around the call that Prefect will not run again once it has completed: tasks with a digest of their
+    # parameters, and subflows with the task runs that stand for them.
+    stored_tasks: tuple[tuple[str, str | None], ...]
+    subflows: tuple[tuple[str, UUID], ...]
+    # The same for the tasks of one `.map`, and empty for any other.
+    map_id: str
     label: str
     logger: Any
 
@@ -61,6 +87,8 @@ class Caller:
         flow_runs = [context.flow_run for context in flows if context.flow_run]
         task_runs = [context.task_run for context in tasks]
         root = flow_runs[0] if flow_runs else None
+        map_id = getattr(tasks[-1].task, "map_id", "") if tasks else ""
+        label = "/".join(run.name for runs in (flow_runs[-1:], task_runs[-1:]) for run in runs)
         return cls(
             root=flows[0] if root else tasks[0] if tasks else None,
             root_id=root.id if root else task_runs[0].id if task_runs else None,
@@ -74,7 +102,11 @@ class Caller:
             and any(flow.detached or not isinstance(flow.task_runner, ThreadPoolTaskRunner) for flow in flows),
             deployed=len(flow_runs) == 1 and flow_runs[0].deployment_id is not None,
             task_runners={flow.flow_run.id: flow.task_runner for flow in flows if flow.flow_run and not flow.detached},
-            label="/".join(run.name for runs in (flow_runs[-1:], task_runs[-1:]) for run in runs),
+            stored_tasks=tuple(_stored_tasks(tasks)),
+            subflows=tuple(_subflows(flows, tasks)),
+            map_id=map_id,
+            # The names of a map's task runs have too few digits to be all different.
+            label=f"{label} ({task_runs[-1].id})" if map_id else label,
             logger=get_run_logger() if flow_runs or task_runs else logging.getLogger("gridjobs"),
         )
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
@@ -21,15 +20,15 @@ from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.waiting import Reconnect
 from gridjobs.model.errors import GridError
-from gridjobs.model.identity import digest
 from gridjobs.model.spec import JobSpec
-from gridjobs.placement.planner import opened, specs_by_cluster
+from gridjobs.placement.planner import opened
 from prefect_grid import interrupts, states
 from prefect_grid.artifacts import ArtifactReporter
 from prefect_grid.caller import Caller
 from prefect_grid.clusters import Target, Targets, by_name, place_of, reach
 from prefect_grid.ctrl_c import watch_for_ctrl_c
 from prefect_grid.hooks import listed
+from prefect_grid.matching import wish_for
 from prefect_grid.records import Document
 from prefect_grid.scope import Hold, Scope
 from prefect_grid.server import BRIEFLY
@@ -63,12 +62,6 @@ async def awaiting(work: Callable[[Call], Awaitable[T]]) -> T:
 def leave(run: FlowRun | None = None) -> _Stopped:
     """Return what ends a pass through the flow without touching the run's state."""
     return _Stopped(Pause(state=run.state if run else None))
-
-
-def slot_for(spec: JobSpec, names: list[str], options: RunOptions, detach: bool) -> str:
-    """Return what a job is known by within its flow run. Records outlive releases, so this may not change."""
-    specs = {name: each.to_dict() for name, each in specs_by_cluster(spec, names, options.per_cluster).items()}
-    return digest(json.dumps([options.key or specs, options.replicas, detach], sort_keys=True), 20)
 
 
 class Call:
@@ -134,17 +127,18 @@ class Call:
         self, spec: JobSpec, on: Targets, options: RunOptions, *, detach: bool = False
     ) -> AsyncIterator[tuple[Run, Hold]]:
         """Give the life cycle of this call's job, joined to the record of an earlier try if there is one."""
-        targets = by_name(on)
-        async with self.scope.holding(self.caller, slot_for(spec, list(targets), options, detach)) as hold:
+        places = {name: await place_of(target, self.scope.server) for name, target in by_name(on).items()}
+        wanted = {name: place.cluster for name, place in places.items()}
+        wish = await wish_for(self.caller, spec, wanted, options, detach, await self.scope.owners.of(self.caller))
+        async with self.scope.holding(self.caller, wish) as hold:
             self.scope.secrets.update(secret.get_secret_value() for secret in spec.secrets.values())
             document = self._document = hold.document
             document.hurry.clear()
             document.contents.awaited = not detach
-            places = {name: await place_of(target, self.scope.server) for name, target in targets.items()}
             document.contents.clusters |= {name: place.address for name, place in places.items()}
             try_id = self.caller.try_id((document.contents.record or {}).get("try_id"))
-            turn = Turn(try_id=try_id, label=self.caller.label)
-            async with opened({name: place.cluster for name, place in places.items()}) as clusters:
+            turn = Turn(try_id=try_id, label=self.caller.label, siblings=self.caller.map_id)
+            async with opened(wanted) as clusters:
                 reporter = self.reporter(document)
                 try:
                     yield Run(spec, clusters, options, document, turn, reporter, detach=detach), hold

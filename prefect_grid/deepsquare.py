@@ -12,6 +12,7 @@ from gridjobs.model.identity import digest
 from gridjobs.placement.planner import opened
 from prefect_grid.calls import Call, awaiting, blocking
 from prefect_grid.clusters import Target, name_of
+from prefect_grid.matching import Wish
 
 __all__ = ["atop_up_job", "top_up_job"]
 
@@ -23,7 +24,7 @@ async def _top_up(
     async with opened({name: await call.cluster(on)}) as clusters:
         if key is None and root is not None:
             # A top-up is known by how many the flow has made for this job before it. The chain keeps the record.
-            async with call.scope.holding(call.caller, digest(f"top up {handle.id}", 20)) as hold:
+            async with call.scope.holding(call.caller, Wish(name=digest(f"top up {handle.id}", 20))) as hold:
                 key = f"prefect/{root}/{hold.document.contents.slot}"
         await clusters[name].top_up(handle, credits, key)
     call.caller.logger.info("Job %s has been topped up by %s credits", handle.id, credits)

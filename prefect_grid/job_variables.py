@@ -39,7 +39,9 @@ class _Fields(BaseModel):
     setup: str | list[str] | None = Field(
         None, description="Shell lines that run first, such as `module load python` or `. ~/venv/bin/activate`."
     )
-    workdir: str | None = Field(None, description="The folder in which the job runs.")
+    workdir: str | None = Field(
+        None, description="The folder in which the job runs. The default is a new one under the cluster's `scratch`."
+    )
     image: str | None = Field(None, description="A container image that has Prefect and the flow's dependencies.")
     cpus: int | None = Field(None, title="CPUs", description="CPUs for each task.")
     memory: str | None = Field(None, description="Memory for each task, such as 8G.")

@@ -34,6 +34,10 @@ class Contents(BaseModel):
     slot: str
     # Rises with each save. A create that was sent twice leaves two artifacts, and the later save marks the real one.
     revision: int = 0
+    # These tell records of one name apart; see `Wish`. `known_as` is the name of one whose slot has an older one.
+    known_as: str | None = None
+    variant: str | None = None
+    owner: str | None = None
     clusters: dict[str, dict[str, Any]] = Field(default={})
     record: dict[str, Any] | None = None
     progress: dict[str, Any] | None = None

@@ -20,6 +20,7 @@ import httpx
 from gridjobs.model.identity import digest
 from prefect_grid.caller import Caller, Tries, retries
 from prefect_grid.interrupts import Lookout
+from prefect_grid.matching import Owners, Wish
 from prefect_grid.records import TASK, Document
 from prefect_grid.server import Server
 
@@ -41,6 +42,7 @@ class Scope:
         self.documents: dict[str, Document] = {}
         # Of the run's jobs, so that a task which only waits for one masks them too.
         self.secrets: set[str] = set()
+        self.owners = Owners(self.server)
         self.lookout = Lookout()
         # Whether Ctrl-C has stopped a call in this pass through the flow.
         self.interrupted = False
@@ -49,7 +51,8 @@ class Scope:
         self._root = weakref.ref(caller.root or self)
         self._loaded = False
         self._pass = (caller.run_count, caller.pass_id)
-        self._claims: dict[str, list[Tries]] = {}
+        self._claims: dict[str, Tries] = {}
+        self._named: dict[str, list[Document]] = {}
         self._holds: dict[str, Hold] = {}
         self._turn = asyncio.Lock()
 
@@ -66,8 +69,7 @@ class Scope:
 
     def is_claimed(self, slot: str) -> bool:
         """Return whether a call in this pass through the flow has asked for a slot's job."""
-        what, _, number = slot.rpartition("-")
-        return int(number) < len(self._claims.get(what, ()))
+        return slot in self._claims
 
     def announce_ctrl_c(self, caller: Caller) -> None:
         if not self._announced:
@@ -94,7 +96,10 @@ class Scope:
             self.interrupted = self._announced = False
         if self._flow_run_id and (caller.distributed or not self._loaded):
             held = {slot: hold.document for slot, hold in self._holds.items()}
-            self.documents = await Document.all_of(self.server, self._flow_run_id, TASK) | held
+            found = await Document.all_of(self.server, self._flow_run_id, TASK) | held
+            self.documents, self._named = {}, {}
+            for slot in sorted(found, key=lambda slot: int(slot.rpartition("-")[2])):
+                self._add(found[slot])
             self._loaded = True
 
     @staticmethod
@@ -105,35 +110,55 @@ class Scope:
             await hold.released.wait()
 
     @contextlib.asynccontextmanager
-    async def holding(self, caller: Caller, what: str) -> AsyncIterator[Hold]:
-        """Give the caller the first document for `what` that no other call in this pass has, or has had."""
+    async def holding(self, caller: Caller, wish: Wish) -> AsyncIterator[Hold]:
+        """Give the caller the first document that fits, and that no other call in this pass has, or has had."""
         async with self._turn:
             await self._refresh(caller)
             if caller.pass_id != self._pass[1]:
                 raise asyncio.CancelledError("a later try of the flow has taken over")
-            slot = f"{what}-{await self._claim(caller, what)}"
+            document = await self._claim(caller, wish)
+            slot = document.contents.slot
             await self._replace([self._holds[slot]] if slot in self._holds else [])
-            if slot not in self.documents:
-                self.documents[slot] = Document.new(self.server, self._flow_run_id, TASK, slot)
-            hold = self._holds[slot] = Hold(self.documents[slot])
+            wish.sign(document)
+            hold = self._holds[slot] = Hold(document)
         try:
             yield hold
         finally:
             del self._holds[slot]
             hold.released.set()
 
-    async def _claim(self, caller: Caller, what: str) -> int:
-        claims = self._claims.setdefault(what, [])
+    def _add(self, document: Document) -> None:
+        contents = document.contents
+        self.documents[contents.slot] = document
+        for name in filter(None, (contents.slot.rpartition("-")[0], contents.known_as)):
+            self._named.setdefault(name, []).append(document)
+
+    async def _claim(self, caller: Caller, wish: Wish) -> Document:
+        names = filter(None, (wish.former_name, wish.name))
+        alike = list(dict.fromkeys(document for name in names for document in self._named.get(name, ())))
+        free = [document for document in alike if self._is_free(caller, document.contents.slot)]
+        while fitting := wish.fitting(alike, free):
+            if await self._take(caller, fitting[0].contents.slot):
+                return fitting[0]
+            free.remove(fitting[0])
         for number in itertools.count():
-            if number == len(claims):
-                holder = await self._claim_on_server(caller, f"{what}-{number}") if caller.distributed else None
-                claims.append(caller.tries if holder is None else holder)
-                if holder is None:
-                    break
-            if retries(caller.tries, claims[number]):
-                claims[number] = caller.tries
+            slot = f"{wish.name}-{number}"
+            if slot not in self.documents and await self._take(caller, slot):
                 break
-        return number
+        self._add(Document.new(self.server, self._flow_run_id, TASK, slot))
+        return self.documents[slot]
+
+    def _is_free(self, caller: Caller, slot: str) -> bool:
+        return slot not in self._claims or retries(caller.tries, self._claims[slot])
+
+    async def _take(self, caller: Caller, slot: str) -> bool:
+        if caller.distributed and slot not in self._claims:
+            holder = await self._claim_on_server(caller, slot)
+            if holder is not None:
+                self._claims[slot] = holder
+        if taken := self._is_free(caller, slot):
+            self._claims[slot] = caller.tries
+        return taken
 
     async def _claim_on_server(self, caller: Caller, slot: str) -> Tries | None:
         """Return who was first, if not we. A flow run's inputs are the one thing that Prefect keeps unique."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+from uuid import uuid4
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
@@ -16,6 +18,9 @@ R = TypeVar("R")
 
 
 class JobTask(Task[P, R]):
+    # Set on the copy that one `.map` runs. Its task runs see it in their context, in any process.
+    map_id = ""
+
     def with_options(self, **options: Any) -> Any:
         changed = super().with_options(**options)
         changed.__class__ = JobTask
@@ -28,7 +33,9 @@ class JobTask(Task[P, R]):
 
     def map(self, *args: Any, **kwargs: Any) -> Any:
         watch_for_ctrl_c(Caller.current())
-        return super().map(*args, **kwargs)
+        mapped = copy.copy(self)
+        mapped.map_id = uuid4().hex
+        return super(JobTask, mapped).map(*args, **kwargs)
 
 
 def task(function: Callable[P, R]) -> Task[P, R]:

@@ -18,7 +18,7 @@ from prefect.workers.base import BaseWorker, BaseWorkerResult
 from gridjobs.aio import spawn
 from gridjobs.cluster import Cluster
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Record, now
+from gridjobs.lifecycle.record import Record, Turn, now
 from gridjobs.lifecycle.run import Run
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound
 from gridjobs.model.handle import JobHandle
@@ -146,7 +146,8 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
             for other in document.contents.clusters.keys() - {url}:
                 raise InvalidSettings(f"it is on {other}, but the job variable `cluster` now says {url}")
             document.contents.clusters[url] = host_of(cluster)
-            run = Run(configuration.spec_for(cluster), {url: cluster}, options, document, reporter=reporter)
+            turn = Turn(label=flow_run.name)
+            run = Run(configuration.spec_for(cluster), {url: cluster}, options, document, turn, reporter)
             await tended.follow_job(run, document, reconnect, reschedules=configuration.reschedules)
             await reporter.flush()
 

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -21,6 +22,7 @@ def test_every_backend_has_a_block_with_its_settings_and_secrets():
         assert schema["properties"].keys() == model.model_fields.keys()
         assert all(field.get("description") for field in schema["properties"].values())
         assert sorted(schema["secret_fields"]) == sorted(model.secret_fields())
+        assert "scratch" in schema["properties"]
         assert block.__name__ in prefect_grid.__all__
 
 
@@ -67,6 +69,23 @@ def test_every_block_survives_the_server_with_its_secrets_masked(server):
         assert loaded.connect()._settings == block.connect()._settings
         for secret in filter(None, map(stored["data"].get, block.settings_model.secret_fields())):
             assert secret not in json.dumps(document) + repr(loaded)
+
+
+@pytest.mark.slow
+def test_a_block_that_was_saved_before_there_was_scratch_loads_and_can_be_given_one(server):
+    stored, schema = STORED["SlurmCluster"], copy.deepcopy(SlurmCluster.model_json_schema())
+    del schema["properties"]["scratch"]
+    SlurmCluster.register_type_and_schema()
+    kind = {"block_type_id": server.call("GET", f"/block_types/slug/{stored['slug']}")["id"]}
+    schema_id = server.call("POST", "/block_schemas/", {"fields": schema, **kind})["id"]
+    server.call(
+        "POST", "/block_documents/", {"name": "old", "data": stored["data"], "block_schema_id": schema_id, **kind}
+    )
+    block = SlurmCluster.load("old")
+    assert (block.workdir, block.scratch) == ("/scratch/me", None)
+    block.scratch = "/scratch/tasks"
+    block.save("old", overwrite=True)
+    assert SlurmCluster.load("old").connect()._settings.scratch == "/scratch/tasks"
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ EXAMPLES = ROOT / "example_flows"
 @pytest.mark.slow
 def test_the_manuals_examples(server, site, here, monkeypatch):
     monkeypatch.setenv("GRIDJOBS_LOCAL_STATE", str(here.folder / "state"))
-    replace = {'url="slurm+ssh://me@login.example.org", workdir="/scratch/me"': "url=lab.url, **lab.settings"}
+    replace = {'url="slurm+ssh://me@login.example.org", scratch="/scratch/me"': "url=lab.url, **lab.settings"}
     names = run_examples("docs/prefect.md", replace=replace, lab=site.slurm)
     assert names["overnight"]().state == "succeeded"
     with FakeCluster().everywhere() as fake:
@@ -36,6 +36,12 @@ def test_the_example_flows(server, here):
     assert asyncio.run(example("sweep")(here.url)) == [0.1, 0.01]
     assert example("long_job")(here.url, seconds=0) == "succeeded"
     assert here.states() == ["succeeded"] * 5
+
+
+@pytest.mark.slow
+def test_the_example_with_files(server, here):
+    samples = runpy.run_path(str(EXAMPLES / "samples.py"))["samples"]
+    assert samples(here.url, scratch=str(here.folder / "scratch")) == {"liver": "GATTACA", "lung": "CATTAG"}
 
 
 @side_by_side(on=SLURM)

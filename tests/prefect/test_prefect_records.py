@@ -11,7 +11,7 @@ from gridjobs import GridError, JobSpec
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Record
 from prefect_grid import run_job, states
-from prefect_grid.calls import slot_for
+from prefect_grid.matching import slot_for
 from prefect_grid.records import TASK, WORKER, Contents, Document
 from tests.support.common import GOLDEN
 from tests.support.proxy import FaultProxy

@@ -84,7 +84,7 @@ def test_a_run_whose_node_is_lost_crashes_with_that_cause(site, here):
 @side_by_side(on=SLURM)
 def test_a_flow_runs_on_slurm_from_a_block_and_its_key_is_in_no_script(site, here):
     lab, server, key = site.slurm, site.server, f"key-{uuid.uuid4().hex}"
-    block = server.save(SlurmCluster(url=lab.url, **lab.settings), "lab")
+    block = server.save(SlurmCluster(url=lab.url, scratch=str(here.folder), **lab.settings), "lab")
     job = variables(here, cluster={"$ref": {"block_document_id": block}}, cpus=2, memory="2G", name="reporting")
     job["setup"].append("export FROM_SETUP=yes")
     job["env"]["PREFECT_API_KEY"] = key
@@ -93,6 +93,7 @@ def test_a_flow_runs_on_slurm_from_a_block_and_its_key_is_in_no_script(site, her
     job_id = JobHandle.parse(eventually(lambda: run.read()["infrastructure_pid"], PATIENCE, 1)).id
     shown = lab.run("scontrol", "show", "job", job_id) + lab.run("scontrol", "write", "batch_script", job_id, "-")
     assert "CPUs/Task=2" in shown
+    assert re.search(rf"WorkDir={here.folder}/\w+", shown)
     assert "flow-run execute" in shown
     lab.run("scontrol", "release", job_id)
     run.until("Completed")
