@@ -10,6 +10,7 @@ import pytest
 
 import gridjobs
 from gridjobs import GridError, JobSpec, Unavailable, submitter
+from gridjobs.backends.local.records import PLAIN
 from gridjobs.backends.local.store import Layout
 from gridjobs.blocking import block_on
 from tests.local.helpers import background, finish, gated, kill_dispatcher, lines_in, queued_for, until
@@ -121,6 +122,9 @@ def test_a_job_under_which_the_disk_fills_gets_its_verdict(disk, small, starved,
     Path("gate").touch()
     status = small.wait(handle, 120)
     assert (status.state, status.cause, disk.is_full in status.reason) == (state, cause, state == "failed")
+    # The dispatcher may have made room for the closing line in time.
+    closed = Layout(disk.state).output(int(handle.id), PLAIN).stat().st_size > 0
+    assert ("its disk may be full" in status.warning) == (state == "succeeded" and not closed)
     disk.clear()
     assert finish(small, "true").state == "succeeded"
     assert small.status(handle) == status
@@ -136,7 +140,7 @@ def test_a_job_that_fills_the_disk_can_be_deleted_to_make_room(disk, small):
 
 def test_a_failure_names_the_full_disk_of_its_workdir(disk, connect):
     status = finish(connect(), "cat /dev/zero >big 2>/dev/null", workdir=str(disk.path))
-    assert (status.exit_code, status.reason) == (1, f"the disk of {disk.path} is full")
+    assert (status.exit_code, status.reason.partition(";")[0]) == (1, f"the disk of {disk.path} is full")
 
 
 def test_jobs_can_be_cancelled_on_a_full_disk(disk, small):

@@ -97,7 +97,7 @@ class _Supervisor:
         return self._known
 
     def watch(self) -> Verdict:
-        with open(self._layout.output(self._run.job, self._run.element), "ab", opener=private) as self._output:
+        with open(self._layout.output(self._run.job, self._run.element), "ab", 0, opener=private) as self._output:
             self._give_up_restart()
             self.leader = leader = self._start()
             verdict = None
@@ -171,8 +171,17 @@ class _Supervisor:
                 if not (data := os.read(self._pipes[0], 2**16)):
                     os.close(self._pipes.pop())
                     break
-                self._output.write(data)
-        self._output.flush()
+                self._keep(data)
+
+    def _keep(self, data: bytes) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[self._output.write(rest) :]
+        except OSError:
+            # The program has ended by now, and keeps its verdict. Its reader warns that the closing line is missing.
+            if not data.startswith(b"[gridjobs result"):
+                raise
 
     def _obey(self, orders: Sequence[str]) -> Verdict | None:
         assert self.leader is not None
