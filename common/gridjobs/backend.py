@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -92,6 +92,10 @@ class Submission:
 
     def is_known_by(self, fingerprint: str) -> bool:
         return fingerprint in (self.fingerprint, self.former_fingerprint)
+
+    def without_scratch(self) -> Submission:
+        """Return the job as without the setting `scratch`: for a cluster that gives each job its own place anyway."""
+        return replace(self, spec=self.spec.replace(workdir=None), own_folder=False) if self.own_folder else self
 
     def name(self, *, length: int = 200, strict: bool = False) -> str:
         """Return the user's name with both marks; `gridjobs.model.identity.split_job_name` takes it apart."""
@@ -205,9 +209,16 @@ class Backend(ABC, Generic[S]):
             data = (data + chunk.data)[-size:]
         return data
 
-    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
-        """Like `tail`, but only lines with `gridjobs.launch.result.MARK` are needed, which may be cheaper to get."""
+    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes | None:
+        """Like `tail`, but only lines with `gridjobs.launch.result.MARK` are needed, which may be cheaper to get.
+
+        Return None if no such line can ever come, as when the job's log is switched off: nothing then waits or warns.
+        """
         return await self.tail(ref, element, size)
+
+    def is_scripts_code(self, ref: JobRef, code: int | None) -> bool:
+        """Say whether a failure's exit code must be the script's own, and not that of a kill or of another step."""
+        return True
 
     async def has_output(self, ref: JobRef, element: int | None, sizes: Sequence[int]) -> bool:
         """Say whether as much output can be read as a closing line that came by another way tells of."""

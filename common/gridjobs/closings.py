@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gridjobs import arrays
-from gridjobs.launch.closing import Closing, read_closing
+from gridjobs.launch.closing import Closing, opening_line, read_closing
 from gridjobs.launch.result import MARK, TAIL_BYTES, read_result
 from gridjobs.model.handle import JobHandle, JobRef
 from gridjobs.model.status import Cause, ElementStatus, JobState
@@ -33,6 +33,8 @@ class Arrival:
     tail: bytes = b""
     awaited: bool = False
     """A closing line was due."""
+    unreadable: bool = False
+    """By design, none can come."""
     output_is_whole: bool = True
     vouched: bool = True
 
@@ -62,6 +64,7 @@ def is_due(session: Session, ref: JobRef, item: ElementStatus) -> bool:
     """Say whether a closing line may come: the script has the seal and, by the cluster's word, ended by itself."""
     can = session.backend.capabilities
     by_itself = item.cause is Cause.EXIT_CODE or (item.cause is Cause.UNKNOWN and not can.exit_codes)
+    by_itself = by_itself and session.backend.is_scripts_code(ref, item.exit_code)
     return can.output and ref.sealed is not False and (item.state is JobState.SUCCEEDED or by_itself)
 
 
@@ -106,7 +109,7 @@ async def arrival_of(
         if not due or not await pause_until(deadline_for(session, ref, item), tries):
             break
         tries += 1
-    if due and ref.sealed and arrival.closing is None and item.state is JobState.SUCCEEDED:
+    if arrival.awaited and arrival.closing is None and item.state is JobState.SUCCEEDED:
         vouched = await session.call(lambda: session.backend.vouches_for(ref, element), patience=patience)
         return replace(arrival, vouched=vouched)
     return arrival
@@ -114,8 +117,11 @@ async def arrival_of(
 
 async def _look(session: Session, ref: JobRef, element: int | None, due: bool) -> Arrival:
     tail = await session.backend.result_tail(ref, element, TAIL_BYTES)
+    if tail is None:
+        return Arrival(unreadable=True)
     if (closing := read_closing(tail, ref.token, element)) is None:
-        return Arrival(tail=b"" if ref.sealed else tail, awaited=due and bool(ref.sealed))
+        sealed = ref.sealed or opening_line(ref.token).encode() in tail
+        return Arrival(tail=b"" if sealed else tail, awaited=due and sealed)
     sizes = closing.log_sizes
     is_whole = not (due and any(sizes)) or await session.backend.has_output(ref, element, sizes)
     return Arrival(closing, awaited=due, output_is_whole=is_whole)
@@ -123,7 +129,7 @@ async def _look(session: Session, ref: JobRef, element: int | None, due: bool) -
 
 def _is_complete(arrival: Arrival, ref: JobRef, item: ElementStatus) -> bool:
     if arrival.closing is None:
-        return f"{MARK} 1 end]".encode() in arrival.tail
+        return arrival.unreadable or f"{MARK} 1 end]".encode() in arrival.tail
     # A requeued job's first run has left a line too.
     agrees = (arrival.closing.code == 0) == (item.state is JobState.SUCCEEDED) or arrival.closing.was_cut
     return agrees and arrival.output_is_whole

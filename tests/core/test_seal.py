@@ -111,6 +111,13 @@ def test_a_result_is_taken_only_from_its_own_job_and_element(run):
     assert (read_closing(mixed, "gc", 1), read_closing(mixed, "ga", 3), read_closing(mixed, "ga", None)) == (None,) * 3
 
 
+def test_the_first_rank_has_the_result_and_any_may_have_the_failure(run):
+    text = script(Stage(variables={"GRID_RANK": "$RANK"}), command='echo $GRID_RANK >"$GRID_RESULT"; exit $CODE')
+    first, second, failed = (run(text, RANK=rank, CODE=code)[0] for rank, code in ("00", "10", "13"))
+    assert (read_closing(first + second, TOKEN, None).result(), read_closing(second, TOKEN, None)) == (0, None)
+    assert [read_closing(lines, TOKEN, None).code for lines in (failed + first, failed + first + second)] == [3, 0]
+
+
 @pytest.mark.parametrize(
     ("fields", "code"),
     [

@@ -26,7 +26,7 @@ MAX_STAMPS = 500
 # Of an array, only the elements that end last count a folder, as the cost would grow with the square of their number.
 _LAST_ELEMENTS = 32
 _PREFIX = f"{MARK} 2 "
-_LINE = re.compile(re.escape(_PREFIX.encode()) + rb"(\w*)\.(\d*)\.(\d*) end\] ([ -~]*?) \.\r?$", re.MULTILINE)
+_LINE = re.compile(re.escape(_PREFIX.encode()) + rb"(\w*)\.(\d*)\.(\d{0,9}) end\] ([ -~]*?) \.\r?$", re.MULTILINE)
 _STAMP = re.compile(r"([fdg]):(\d+):(\d*)(:old)?")
 
 
@@ -100,19 +100,28 @@ class Closing:
 def read_closing(text: bytes, token: str, element: int | None) -> Closing | None:
     """Return the last closing line of this job and element. An empty `token`, of an attached job, fits any."""
     index = b"" if element is None else b"%d" % element
-    for line in reversed(list(_LINE.finditer(text))):
+    by_rank: dict[int, tuple[re.Match[bytes], dict[str, str]]] = {}
+    for line in _LINE.finditer(text):
         facts = dict(fact.partition("=")[::2] for fact in line[4].decode().split())
-        is_own = line[1] == token.encode() and (line[2] == index or "cut" in facts)
-        # Where each machine runs the script, the first has the result, and any may have the failure.
-        if (is_own or not token) and (line[3] in (b"", b"0") or facts.get("code") != "0"):
-            mark = re.escape(b"%s%s.%s.%s] " % (_PREFIX.encode(), line[1], line[2], line[3]))
-            bodies = re.findall(mark + rb"([^\n]*)", text[: line.start()])
-            return Closing(facts, bodies[-1] if bodies else None)
-    return None
+        if not token or (line[1] == token.encode() and (line[2] == index or "cut" in facts)):
+            by_rank[int(line[3] or 0)] = line, facts
+    # Where each rank runs the script, the first has the result, and any may have the failure.
+    failed = (pair for _, pair in sorted(by_rank.items()) if pair[1].get("code") != "0")
+    if (chosen := next(failed, by_rank.get(0))) is None:
+        return None
+    line, facts = chosen
+    mark = re.escape(b"%s%s.%s.%s] " % (_PREFIX.encode(), line[1], line[2], line[3]))
+    bodies = re.findall(mark + rb"([^\n]*)", text[: line.start()])
+    return Closing(facts, bodies[-1] if bodies else None)
 
 
 def cut_line(token: str) -> str:
     return f"{_PREFIX}{token}.. end] cut ."
+
+
+def opening_line(token: str) -> str:
+    """Return a line that a script may print first, where nothing else tells later that its job has the seal."""
+    return f"{_PREFIX}{token}.begun] ."
 
 
 def file_name(job_id: str, element: int | None) -> str:
@@ -185,7 +194,7 @@ def definitions(token: str, spec: JobSpec, *, in_file: bool, has_files: bool) ->
     `in_file`: into the folder `$grid_seal`, rather than the output. `has_files`: the submitter copies the outputs.
     """
     stamped = _stamped(spec) if has_files else []
-    yield f'grid_id="{_PREFIX}{token}.$GRID_ARRAY_INDEX.$GRID_NODE_RANK"; grid_late=; unset GRID_RESULT GRID_TMP'
+    yield f'grid_id="{_PREFIX}{token}.$GRID_ARRAY_INDEX.$GRID_RANK"; grid_late=; unset GRID_RESULT GRID_TMP'
     if in_file:
         yield "grid_closing=$grid_seal/${grid_job}_$GRID_ARRAY_INDEX.end"
         yield '[ ! -e "$grid_closing" ] || rm -f "$grid_closing"'

@@ -42,6 +42,7 @@ class Stage:
     `on_start`, `on_exit`: lines for the script's start and end; the latter see the exit code as `$grid_code`.
     `ledger`: where nodes share a disk, the place for the key's claim and the closing line; else that is printed.
     `on_claim`: lines that only the job which has won its key runs.
+    `on_close`: lines right after the closing line, in which `grid_say` prints it and the result once more.
     `has_files`: the submitter copies the job's outputs, so the closing line describes them.
     `closes`: false for a part of a native job, whose output is the user's alone.
     """
@@ -61,6 +62,7 @@ class Stage:
     on_exit: Sequence[str] = ()
     ledger: seal.Ledger | None = None
     on_claim: Sequence[str] = ()
+    on_close: Sequence[str] = ()
     has_files: bool = False
     closes: bool = True
 
@@ -104,7 +106,7 @@ def _ending_lines(job: Submission, stage: Stage) -> Iterator[str]:
         yield from closing.definitions(job.token, job.spec, in_file=bool(stage.ledger), has_files=stage.has_files)
     yield 'grid_signal=; grid_own=; grid_end() { grid_code=$1; [ -z "$2" ] || echo "gridjobs: $2" >&2'
     if stage.closes:
-        yield "grid_close"
+        yield from ("grid_close", *stage.on_close)
     yield '[ -z "$grid_own" ] || rm -rf "$grid_own"'
     yield from stage.on_exit
     yield 'if [ -n "$grid_signal" ]; then ulimit -c 0; trap - "$grid_signal" 2>/dev/null; kill "-$grid_signal" $$; fi'
