@@ -82,7 +82,7 @@ class _Supervisor:
         self._memory = Meter(run.definition.need.memory)
         self._adopts = tree.adopt_orphans()
         self.leader: subprocess.Popen[bytes] | None = None
-        self._childless = False
+        self._childless = self._is_stopped = False
         self._pipes: list[int] = []
         self._known: list[psutil.Process] = []
         self._began = time.monotonic()
@@ -105,7 +105,7 @@ class _Supervisor:
                 orders = self._wait(self._next_sample - time.monotonic())
                 if leader.returncode is None:
                     verdict = self._obey(orders) or self._check_limits()
-            grace = self._run.definition.kill_after
+            grace, self._is_stopped = self._run.definition.kill_after, verdict is not None
             if verdict is None:
                 verdict, grace = self._verdict_of(leader.returncode), min(grace, _LEFTOVER_SECONDS)
             self._stop(0 if verdict.cause == "out_of_memory" else grace)
@@ -179,8 +179,8 @@ class _Supervisor:
             while rest:
                 rest = rest[self._output.write(rest) :]
         except OSError:
-            # The program has ended by now, and keeps its verdict. Its reader warns that the closing line is missing.
-            if not data.startswith(b"[gridjobs result"):
+            # A job that has ended keeps its verdict. Its reader warns if the closing line is missing.
+            if not (self._is_stopped or data.startswith(b"[gridjobs result")):
                 raise
 
     def _obey(self, orders: Sequence[str]) -> Verdict | None:
