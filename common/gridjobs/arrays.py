@@ -35,10 +35,12 @@ def split(spec: JobSpec, size: int | None, weigh: Callable[[int], int] | None = 
 
 
 def _as_answered(handle: JobHandle, parts: Sequence[JobStatus]) -> JobHandle:
-    """A job that has lost its key to a twin is answered for by that twin."""
+    """A job that has lost its key to a twin is answered for by that twin. An answer may also settle the seal."""
     answered = [part.handle.refs[0] if part.handle.refs else None for part in parts]
     refs = tuple(
-        other if other and ref.token and other.token == ref.token and other.id != ref.id else ref
+        other
+        if other and ref.token and other.token == ref.token and (other.id != ref.id or ref.sealed is None)
+        else ref
         for ref, other in zip(handle.refs, answered, strict=True)
     )
     return handle if refs == handle.refs else JobHandle(handle.backend, refs)

@@ -42,7 +42,7 @@ class Capabilities:
     `actions`: among the `Control` words and `signal`, `top_up`, `panic`, `estimate`, `jobs`, `history`, `capacity`.
     `filters`: the `JobFilter` fields that it applies beyond the common ones.
     `why_not`: for a field or action that it lacks, what the user can do instead.
-    `output`: whether output can be read. `exit_codes`: whether a failure carries the job's exit code.
+    `output`: whether output can be read. `exit_codes`: whether the cluster itself tells a failure's exit code.
     `seals`: a spec's program runs inside `gridjobs.launch.job_script`, and so ends with a closing line.
     `same_host`: only processes on the submitting host can reach the job.
     """

@@ -140,7 +140,8 @@ def judged(session: Session, item: ElementStatus, arrival: Arrival) -> ElementSt
     closing, succeeded = arrival.closing, item.state is JobState.SUCCEEDED
     if closing and closing.was_cut:
         return replace(item, state=JobState.FAILED, cause=Cause.NEVER_STARTED, exit_code=None, reason=CUT)
-    if closing and closing.code and (succeeded or item.cause is Cause.UNKNOWN):
+    is_late = closing and closing.ran_out_of_time and item.cause is Cause.EXIT_CODE
+    if closing and closing.code and (succeeded or is_late or item.cause is Cause.UNKNOWN):
         verdict: dict[str, Any] = {"cause": Cause.EXIT_CODE, "exit_code": closing.code}
         if closing.ran_out_of_time:
             verdict = {"cause": Cause.TIME_LIMIT, "exit_code": None, "reason": "the job ran past its time limit"}

@@ -14,7 +14,7 @@ from gridjobs.aio import each, spawn
 from gridjobs.launch.result import MARK, TAIL_BYTES, without_result
 from gridjobs.model.errors import GridError
 from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import ElementStatus, JobState, JobStatus, PlainJson
+from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, PlainJson
 from gridjobs.session import Session
 from gridjobs.updates import Updates
 
@@ -204,11 +204,12 @@ async def read_results(
         element, item = pair
         if item.state not in (JobState.SUCCEEDED, JobState.FAILED) or item.result is not None:
             return item
+        ref = arrays.holder(status.handle, element)
         try:
-            ref = arrays.holder(status.handle, element)
             return closings.judged(session, item, await closings.arrival_of(session, ref, element, item, patience))
         except GridError as error:
-            if item.state is JobState.SUCCEEDED:
+            lacks_code = item.cause is Cause.UNKNOWN and closings.is_due(session, ref, item)
+            if item.state is JobState.SUCCEEDED or lacks_code:
                 troubles.append(error)
                 return replace(item, reason=f"{_UNREAD}: {error}")
         return item
