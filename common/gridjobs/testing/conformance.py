@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import asyncio
 import json
+import shlex
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -20,8 +22,10 @@ import pytest
 import gridjobs
 from gridjobs.backend import Backend
 from gridjobs.blocking import BlockingCluster
-from gridjobs.model.errors import AuthError, JobNotFound, Rejected, Unavailable, Unsupported
+from gridjobs.launch.result import MARK
+from gridjobs.model.errors import AuthError, InvalidSpec, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.model.handle import JobHandle, JobRef
+from gridjobs.model.identity import token_of
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import Cause, JobState, JobStatus
 
@@ -55,6 +59,7 @@ class Target:
     `unknown_id`: a well-formed id that never existed. `bad_credentials`: settings that must be refused.
     `shell`: for a backend that takes no `command`, returns the spec fields that run a shell line.
     `lacks`: actions that the backend declares but this server turns out not to have.
+    `scratch`: a folder for that setting; by default the connection's own, or a temporary one.
     `timeout`: seconds within which a trivial job ends.
     """
 
@@ -65,6 +70,7 @@ class Target:
     bad_credentials: Mapping[str, Any] | None = None
     shell: Callable[[str], Mapping[str, Any]] | None = None
     lacks: frozenset[str] = frozenset()
+    scratch: str | None = None
     timeout: float = 120
 
     def connect(self, **settings: Any) -> BlockingCluster:
@@ -104,6 +110,11 @@ def _backend(cluster: BlockingCluster) -> Backend[Any]:
     return cluster._cluster._backend
 
 
+def _has_codes(cluster: BlockingCluster) -> bool:
+    can = _backend(cluster).capabilities
+    return can.exit_codes or (can.seals and can.output)
+
+
 class BackendConformance:
     """Define `target` in a subclass, as a fixture that gives a `Target`."""
 
@@ -140,7 +151,7 @@ class BackendConformance:
     ) -> None:
         status = finish("echo out; echo err >&2; printf 'no newline'", name="Hello.World 1")
         assert (status.state, status.cause) == (JobState.SUCCEEDED, None)
-        assert status.exit_code == 0 or (status.exit_code is None and not _backend(cluster).capabilities.exit_codes)
+        assert status.exit_code == 0 or (status.exit_code is None and not _has_codes(cluster))
         assert JobStatus.from_dict(json.loads(json.dumps(status.to_dict()))) == status
         assert JobHandle.parse(str(status.handle)) == status.handle
         with target.connect(weight=2) as other:
@@ -157,8 +168,8 @@ class BackendConformance:
             gridjobs.run(target.job("echo last $((6 * 7)); exit 3"), on=cluster)
         outcome = failure.value.outcome
         assert outcome.state is JobState.FAILED
-        assert (outcome.cause, outcome.exit_code) == (Cause.EXIT_CODE, 3) or not can.exit_codes
-        assert "exit code 3" in str(failure.value) or not can.exit_codes
+        assert (outcome.cause, outcome.exit_code) == (Cause.EXIT_CODE, 3) or not _has_codes(cluster)
+        assert "exit code 3" in str(failure.value) or not _has_codes(cluster)
         assert "last 42" in str(failure.value) or not can.output
 
     def test_one_job_per_key(self, target: Target, cluster: BlockingCluster, faults: Faults, key: str) -> None:
@@ -225,9 +236,37 @@ class BackendConformance:
     def test_text_stays_text(self, cluster: BlockingCluster, finish: Callable[..., JobStatus]) -> None:
         if "env" not in _backend(cluster).capabilities.fields:
             pytest.skip("this backend passes no variables")
-        text = f"{HOSTILE}\nsecond line"
+        text = f"{HOSTILE}\nsecond line\r\nthird line\r\n"
         check = f'[ "$(printf %s "$TEXT" | od -An -v -tx1 | tr -d " \\n")" = {text.encode().hex()} ]'
         assert finish(check, env={"TEXT": text}, name=HOSTILE).state is JobState.SUCCEEDED
+
+    def test_a_variable_that_would_not_arrive_is_refused(
+        self, target: Target, cluster: BlockingCluster, faults: Faults
+    ) -> None:
+        has_env = "env" in _backend(cluster).capabilities.fields
+        with pytest.raises(InvalidSpec if has_env else Unsupported, match="UID" if has_env else "env"):
+            cluster.submit(target.job("true", env={"UID": "7"}))
+        assert not faults.done["submit"]
+
+    def test_another_jobs_result_is_not_taken(self, finish: Callable[..., JobStatus]) -> None:
+        other = f"{MARK} 2 {token_of('another key')}..0"
+        lines = (f"{other}] 7", f"{other} end] code=0 result=1 .", f"{MARK} 1] 7", f"{MARK} 1 end] 1")
+        status = finish(shlex.join(["printf", "%s\\n", *lines]))
+        assert (status.state, status.result, status.warning) == (JobState.SUCCEEDED, None, "")
+
+    def test_scratch_gives_each_task_its_own_folder(self, target: Target, tmp_path: Path) -> None:
+        own = target.scratch or target.settings.get("scratch") or target.settings.get("workdir")
+        spec = target.job('mkdir mine && echo "in $PWD"')
+        with target.connect(scratch=own or str(tmp_path)) as cluster:
+            can = _backend(cluster).capabilities
+            if "workdir" not in can.fields:
+                with pytest.raises(Unsupported, match="scratch"):
+                    cluster.submit(spec)
+                return
+            handles = [cluster.submit(spec) for _ in range(2)]
+            assert [cluster.wait(handle, target.timeout).state for handle in handles] == [JobState.SUCCEEDED] * 2
+            if can.output:
+                assert len({line for handle in handles for line in cluster.logs(handle) if line[:4] == "in /"}) == 2
 
     def test_a_result_comes_back(self, cluster: BlockingCluster, finish: Callable[..., JobStatus]) -> None:
         can = _backend(cluster).capabilities
