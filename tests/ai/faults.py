@@ -1,10 +1,28 @@
-"""Keyed jobs through a network that loses requests and replies."""
+"""Keyed jobs through a network that loses requests and replies, and those of an earlier release."""
 
 import asyncio
+import json
 import uuid
+from unittest.mock import patch
 
 import gridjobs
-from gridjobs import JobState
+from gridjobs import JobHandle, JobState
+from tests.support.common import GOLDEN
+
+UNSEALED = json.loads((GOLDEN / "ai_clusters-v2.json").read_text())["unsealed scripts"]
+
+
+def started_without_seal(cluster, spec, line):
+    """Send the first release's script for `line`, which is also the key, and return that release's handle."""
+    with (
+        patch("gridjobs.hosted.shell.job_script", return_value=UNSEALED[line]),
+        patch("gridjobs.backends.ray.request.job_script", return_value=UNSEALED[line]),
+    ):
+        return without_seal(cluster.submit(spec, key=line))
+
+
+def without_seal(handle):
+    return JobHandle(handle.backend, tuple(ref.with_seal(False) for ref in handle.refs))
 
 
 async def run_through(proxy, scheme, settings, job, count):

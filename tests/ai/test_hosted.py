@@ -8,7 +8,7 @@ import pytest
 
 import gridjobs
 from gridjobs import AuthError, InvalidSettings, InvalidSpec, JobState, Rejected, Unavailable, submitter
-from tests.ai.faults import run_through
+from tests.ai.faults import run_through, without_seal
 from tests.support.ai_standins import ModelArts, Octopus, OpenI, SCNet
 from tests.support.common import GOLDEN
 from tests.support.docs import run_examples
@@ -196,7 +196,8 @@ def test_names_and_handles_never_change(site, cluster, job):
     golden = json.loads((GOLDEN / "ai_clusters.json").read_text())[site.scheme]
     site.paused = True
     handle = cluster.submit(job(name="Train.Large Model"), key="golden")
-    assert {"name": site.jobs[handle.id].name, "handle": str(handle)} == golden
+    assert {"name": site.jobs[handle.id].name, "handle": str(without_seal(handle))} == golden
+    assert str(handle) == json.loads((GOLDEN / "ai_clusters-v2.json").read_text())["handles"][site.scheme]
 
 
 @pytest.mark.slow

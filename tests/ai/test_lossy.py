@@ -1,5 +1,6 @@
 """Polls and look-ups that take many requests, of which some get no answer."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import gridjobs
 from gridjobs import JobState, Unavailable, submitter
 from gridjobs.model.handle import JobRef
+from tests.ai.faults import started_without_seal
 from tests.support.ai_standins import Octopus, SCNet
 from tests.support.common import eventually
 from tests.support.standin import LoopbackServer, Reply
@@ -83,8 +85,8 @@ async def test_an_outage_fails_the_poll_after_one_request(site, session):
 
 
 @pytest.mark.parametrize("site", [Octopus, SCNet], indirect=True)
-async def test_a_lost_request_does_not_lose_the_exit_code_nor_a_dead_log_the_verdict(site, session, job):
-    (ref,) = (await submitter.submit(session, submitter.Order(spec=job("exit 3"), key="k"))).refs
+async def test_a_lost_request_does_not_lose_the_exit_code_nor_a_dead_log_the_verdict(site, cluster, session, job):
+    (ref,) = (await asyncio.to_thread(started_without_seal, cluster, job(), "echo old; exit 3")).refs
     eventually(lambda: not site.jobs[ref.id].live)
     fates = iter([BUSY, None])
     site.trouble = lambda request, route: route in ("log", "content") and next(fates, BUSY)

@@ -26,7 +26,8 @@ def test_huaweis_sdk_agrees_on_signatures_requests_and_replies(site, connect, jo
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
     assert seen["body"] == body
-    assert (seen["status"], seen["log"], seen["cards"]) == (["Failed", 3], "雪\n", ["1", "Ascend-Snt9"])
+    log = "雪\n[gridjobs result 2 g1rbzhbuglyvqk6n..0 end] code=3 .\n"
+    assert (seen["status"], seen["log"], seen["cards"]) == (["Failed", 3], log, ["1", "Ascend-Snt9"])
     assert seen["listed"] == [body["metadata"]["name"]]
     assert len(seen["requests"]) == 6
     for method, target, headers, content in seen["requests"]:
@@ -94,9 +95,9 @@ def test_a_workspace_and_temporary_keys_are_used(site, connect, job):
 
 
 def test_output_that_the_preview_has_lost_is_remarked_on(site, cluster, job):
-    site.preview_bytes = 4
     handle = cluster.submit(job("echo early; echo end"))
     assert cluster.wait(handle, 60).state is JobState.SUCCEEDED
+    site.preview_bytes = len(site.log_of(site.jobs[handle.id])) - len("ear")
     assert list(cluster.logs(handle)) == ["gridjobs: the cluster no longer shows 6 bytes of output here", "end"]
 
 

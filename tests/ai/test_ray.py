@@ -8,7 +8,7 @@ import pytest
 import gridjobs
 from gridjobs import JobSpec, JobState, Rejected
 from gridjobs.testing.conformance import BackendConformance, Target
-from tests.ai.faults import run_through
+from tests.ai.faults import UNSEALED, run_through, started_without_seal
 from tests.support.common import eventually
 from tests.support.docs import run_examples
 from tests.support.proxy import FaultProxy
@@ -48,6 +48,14 @@ async def test_each_kind_of_end_is_explained(ray):
         assert [line async for line in cluster.logs(binary.handle)] == ["a\ufffdb"]
         assert "HIDE" not in json.dumps(binary.to_dict())
         assert [status.handle.id for status in await cluster.jobs(labels={"kind": "binary"})] == [binary.handle.id]
+
+
+def test_a_job_that_is_found_by_its_key_is_known_to_have_the_seal_or_not(cluster):
+    kept = [started_without_seal(cluster, JobSpec(command=line), line) for line in UNSEALED]
+    assert [cluster.submit(JobSpec(command=line), key=line) for line in UNSEALED] == kept
+    assert [(s.exit_code, s.reason) for s in (cluster.wait(handle, WAIT) for handle in kept)] == [(0, ""), (3, "")]
+    first, second = (cluster.submit(JobSpec(command="true"), key="sealed") for _ in range(2))
+    assert (second, second.refs[0].sealed) == (first, True)
 
 
 def test_cards_are_counted_and_a_cancelled_waiting_job_never_runs(ray, cluster, tmp_path):

@@ -1,10 +1,14 @@
 import asyncio
+import os
 import time
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import gridjobs
 from gridjobs import InvalidSettings, InvalidSpec, JobHandle, JobState, Rejected, Unavailable, Unsupported
+from gridjobs.backends.scnet.backend import SCNetBackend
 from gridjobs.backends.scnet.status import status_of
 from gridjobs.model.handle import JobRef
 from tests.support.ai_standins import SCNet
@@ -153,3 +157,43 @@ def test_an_id_cannot_name_a_second_job_to_cancel(site, cluster, job):
     first, second = (cluster.submit(job()).id for _ in range(2))
     cluster.cancel(JobHandle("scnet", (JobRef(f"{first}:;1638523853,acme:{second}"),)))
     assert all(job.live for job in site.jobs.values())
+
+
+def twin(cluster, spec):
+    """Submit as a process does whose look-up came too early."""
+    with patch.object(SCNetBackend, "find", return_value={}):
+        return cluster.submit(spec, key="k")
+
+
+def test_of_twins_one_runs_and_each_handle_stands_for_it(site, cluster, job, tmp_path):
+    site.paused = True
+    handles = [twin(cluster, job(f'echo ran | tee -a {tmp_path}/runs; echo 7 >"$GRID_RESULT"')) for _ in range(3)]
+    site.resume()
+    statuses = [cluster.wait(handle, 60) for handle in handles]
+    assert len({status.handle for status in statuses}) == 1
+    assert [(s.result, list(cluster.logs(h))) for s, h in zip(statuses, handles, strict=True)] == [(7, ["ran"])] * 3
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+def test_cancelling_a_twin_ends_the_winner(site, cluster, job):
+    winner = twin(cluster, job("echo begun; sleep 300"))
+    assert "begun" in cluster.logs(winner, follow=True)
+    loser = twin(cluster, job("echo begun; sleep 300"))
+    eventually(lambda: not site.jobs[loser.id].live)
+    assert cluster.status(loser).state is JobState.RUNNING
+    cluster.cancel(loser)
+    assert [cluster.wait(handle, 60).state for handle in (winner, loser)] == [JobState.CANCELLED] * 2
+
+
+def test_a_twin_with_another_spec_does_not_get_the_winners_result(cluster, job):
+    cluster.wait(twin(cluster, job('echo 7 >"$GRID_RESULT"')), 60)
+    status = cluster.wait(twin(cluster, job('echo 8 >"$GRID_RESULT"')), 60)
+    assert (status.cause, status.result, "another spec" in status.reason) == ("never_started", None, True)
+
+
+def test_a_key_that_the_history_has_forgotten_runs_again(site, cluster, job):
+    old = cluster.wait(cluster.submit(job(), key="k"), 60).handle
+    site.jobs[old.id].ended = ended = time.time() - 30.1 * 86400
+    os.utime(Path(site.home, ".gridjobs/scnet1/1638523853", old.refs[0].token), (ended, ended))
+    new = cluster.wait(cluster.submit(job(), key="k"), 60)
+    assert (new.state, new.handle.id) == (JobState.SUCCEEDED, "1002")

@@ -11,14 +11,15 @@ from typing import TypeVar
 from gridjobs.backend import Backend, Check, Found, Submission
 from gridjobs.hosted.flavors import Flavor
 from gridjobs.hosted.piecemeal import answers, poll_result
-from gridjobs.hosted.replies import Row, asking
+from gridjobs.hosted.replies import Row, asking, count
 from gridjobs.http import HttpClient, HttpSettings, insist
+from gridjobs.launch.closing import read_closing
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import JobStatus
+from gridjobs.model.status import JobState, JobStatus
 
 S = TypeVar("S", bound=HttpSettings)
 Page = tuple[list[Row], int]
@@ -86,6 +87,9 @@ class ListedBackend(Backend[S]):
     def _name(self, row: Row) -> str: ...
 
     @abstractmethod
+    def _sealed(self, row: Row) -> bool | None: ...
+
+    @abstractmethod
     def _status(self, ref: JobRef, row: Row) -> JobStatus: ...
 
     async def _explain(self, ref: JobRef, failure: JobStatus) -> JobStatus:
@@ -113,7 +117,7 @@ class ListedBackend(Backend[S]):
             for row in rows:
                 _, token, fingerprint = split_job_name(self._name(row))
                 if token in tokens:
-                    found[token] = Found(self._ref(row), fingerprint)
+                    found[token] = Found(self._ref(row), fingerprint, self._sealed(row))
             if len(found) == len(tokens):
                 break
         return found
@@ -192,3 +196,35 @@ class ListedBackend(Backend[S]):
 
     async def aclose(self) -> None:
         await self._http.aclose()
+
+
+class PodBackend(ListedBackend[S]):
+    """Runs the job's script in a pod on each node, each with a log of its own. The first is the job's output."""
+
+    @abstractmethod
+    def _nodes(self, row: Row) -> int | None: ...
+
+    @abstractmethod
+    async def _tail(self, ref: JobRef, node: int, size: int) -> bytes: ...
+
+    def _ref(self, row: Row) -> JobRef:
+        return on_nodes(super()._ref(row), self._nodes(row))
+
+    async def tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
+        return await self._tail(ref, 0, size)
+
+    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
+        """The closing line of a failure is in the log of the node that failed."""
+        nodes = range(count(ref.get("nodes")) or 1)
+        first = await self._tail(ref, 0, size)
+        if len(nodes) > 1 and self._status(ref, await self._job(ref.id)).state is JobState.FAILED:
+            for node in nodes:
+                with contextlib.suppress(JobNotFound, Rejected):
+                    tail = await self._tail(ref, node, size) if node else first
+                    if (closing := read_closing(tail, ref.token, element)) and closing.code:
+                        return tail
+        return first
+
+
+def on_nodes(ref: JobRef, nodes: int | None) -> JobRef:
+    return ref.having(nodes=str(nodes)) if nodes and nodes > 1 else ref

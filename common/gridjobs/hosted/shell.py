@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gridjobs.backend import Submission
-from gridjobs.launch import Stage, job_script
+from gridjobs.launch import Stage, job_script, seal
 from gridjobs.launch.script import TIME_LIMIT_CODE, TIME_LIMIT_MARK
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
@@ -17,9 +17,8 @@ from gridjobs.model.values import MAX_VALUE_BYTES
 
 # Leaves room for what a platform puts around the line, within Linux's limit on one argument.
 MAX_LINE_BYTES = MAX_VALUE_BYTES - 8000
-# Jobs outlive releases, so this line may not change.
+# What the script of a job without a seal says.
 _EXIT_MARK = "gridjobs: the job ended with exit code "
-SAY_EXIT_CODE = (f'[ "$grid_code" = 0 ] || echo "{_EXIT_MARK}$grid_code" >&2',)
 _UNSAFE = re.compile(rb"[^A-Za-z0-9 _=./:,;|&<>(){}\[\]+*?@~^-]")
 
 
@@ -28,6 +27,12 @@ def escaped(script: str) -> str:
     return _UNSAFE.sub(
         lambda match: b"\\n" if match[0] == b"\n" else b"\\0%03o" % match[0][0], script.encode()
     ).decode()
+
+
+def has_seal(line: object) -> bool | None:
+    """Say whether text that holds an escaped script is that of a sealed job; None if the platform left it out."""
+    start = str(line).partition(escaped("#!/bin/sh\n"))[2][:100]
+    return seal.is_sealed(start.replace(escaped("'"), "'")) if start else None
 
 
 def check_size(size: int) -> None:
@@ -62,7 +67,7 @@ def volcano_ranks(spec: JobSpec, task: str) -> Mapping[str, str]:
 
 
 def explained(status: JobStatus, tail: bytes) -> JobStatus:
-    """Add to a failure what the script said at the end of the job's output."""
+    """Add to the failure of a job without a seal what its script said at the end of the output."""
     if status.exit_code is None and (codes := re.findall(re.escape(_EXIT_MARK.encode()) + rb"(\d{1,3})", tail)):
         status = replace(status, exit_code=int(codes[-1]))
     if status.exit_code == TIME_LIMIT_CODE and TIME_LIMIT_MARK.encode() in tail:

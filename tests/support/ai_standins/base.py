@@ -1,6 +1,5 @@
 """What the stand-ins have in common: routes, and a table of jobs."""
 
-import itertools
 import re
 import time
 from dataclasses import dataclass, field
@@ -47,10 +46,6 @@ class Job:
     def started(self):
         return self.processes[0].started_at if self.processes else None
 
-    @property
-    def output(self):
-        return self.processes[0].output if self.processes else b""
-
 
 def pods(command, count, task):
     """Return what Kubernetes runs for a Volcano task. It takes `$$` in a command for an escaped `$`."""
@@ -63,11 +58,13 @@ class Platform(LoopbackServer):
     """`routes` maps `METHOD pattern` to a method's name. While `paused`, new jobs stay queued.
 
     `refusal`, if set, is the reply to every create. `trouble(request, route)` may return a reply to give instead.
+    A job's log shows only `log_lag` seconds after its end, if that is set.
     """
 
     scheme = ""
     routes = {}
     spec = {}
+    log_lag = 0
 
     def __init__(self):
         super().__init__()
@@ -77,7 +74,7 @@ class Platform(LoopbackServer):
         self.paused = False
         self.refusal = None
         self.trouble = lambda request, route: None
-        self._numbers = itertools.count(1001)
+        self.next_id = 1001
 
     def __exit__(self, *details):
         super().__exit__(*details)
@@ -102,11 +99,16 @@ class Platform(LoopbackServer):
         return {"command": line}
 
     def add(self, name, request=None, commands=()):
-        job = Job(str(next(self._numbers)), name, request or {}, list(commands))
+        job = Job(str(self.next_id), name, request or {}, list(commands))
+        self.next_id += 1
         self.jobs[job.id] = job
         if not self.paused:
             job.start()
         return job
+
+    def log_of(self, job, node=0):
+        is_late = self.log_lag and (job.live or time.time() < job.ended + self.log_lag)
+        return job.processes[int(node)].output if job.processes and not is_late else b""
 
     def resume(self):
         with self.lock:

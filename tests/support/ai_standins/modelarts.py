@@ -42,7 +42,7 @@ class ModelArts(Platform):
         "GET /v2/project1/training-job-flavors": "flavors",
         "GET /v2/project1/training-jobs/([^/]+)": "get",
         "POST /v2/project1/training-jobs/([^/]+)/actions": "stop",
-        "GET /v2/project1/training-jobs/([^/]+)/tasks/worker-0/logs/preview": "preview",
+        "GET /v2/project1/training-jobs/([^/]+)/tasks/worker-([0-9]+)/logs/preview": "preview",
     }
     preview_bytes = 5 * 2**20
 
@@ -117,7 +117,7 @@ class ModelArts(Platform):
         job.stop()
         return Reply(self.record(job), 202)
 
-    def preview(self, request, job_id):
-        whole = self.jobs[job_id].output
+    def preview(self, request, job_id, node):
+        whole = self.log_of(self.jobs[job_id], node)
         shown = whole[-self.preview_bytes :]
         return Reply({"content": shown.decode(errors="replace"), "current_size": len(shown), "full_size": len(whole)})

@@ -54,7 +54,7 @@ class Octopus(Platform):
         f"GET {_API}/trainmanage/trainjob": "search",
         f"GET {_API}/trainmanage/trainjob/([^/]+)": "get",
         f"POST {_API}/trainmanage/trainjob/([^/]+)/stop": "stop",
-        "GET /log/user/trainjob/([^/]+)/task0/0/index.log": "log",
+        "GET /log/user/trainjob/([^/]+)/task0/([0-9]+)/index.log": "log",
     }
     ranges = True
 
@@ -126,8 +126,8 @@ class Octopus(Platform):
         job.stop()
         return success(stoppedAt="1")
 
-    def log(self, request, job_id):
-        if not (data := self.jobs[job_id].output):
+    def log(self, request, job_id, node):
+        if not (data := self.log_of(self.jobs[job_id], node)):
             return Reply("<html>404 Not Found</html>", 404)
         if not self.ranges:
             return Reply(data)

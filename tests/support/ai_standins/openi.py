@@ -109,5 +109,5 @@ class OpenI(Platform):
         return success(**self.record(job))
 
     def log(self, request):
-        data = self.jobs[request.param("id")].output
+        data = self.log_of(self.jobs[request.param("id")])
         return Reply(data, headers={"Content-Type": "application/octet-stream"}) if data else Reply('""', 404)

@@ -2,16 +2,17 @@
 
 import hmac
 import re
+import tempfile
 import time
 import uuid
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 from urllib.parse import parse_qsl
 
 from tests.support.ai_standins.base import Platform
 from tests.support.standin import Reply
 
 _API = "/hpc/openapi/v2"
-_HOME = "/public/home/acme"
 _FIELDS = ("queueName", "queNodes", "queNcpus", "queFreeNcpus", "queMaxPPN", "queMaxGpuPN", "queMaxDcuPN")
 QUEUES = [
     ("dcu", "20", "640", "320", "32", "0", "4"),
@@ -66,6 +67,12 @@ class SCNet(Platform):
         super().__init__()
         self.tokens = set()
         self.public_url = self.http_url
+        self._home = tempfile.TemporaryDirectory(prefix="scnet-", ignore_cleanup_errors=True)
+        self.home = self._home.name
+
+    def __exit__(self, *details):
+        super().__exit__(*details)
+        self._home.cleanup()
 
     def refuse(self, request, route):
         signed_in = route == "sign_in" or request.headers.get("token") in self.tokens
@@ -87,7 +94,7 @@ class SCNet(Platform):
 
     def center(self, request):
         urls = [{"enable": "false", "url": f"{self.http_url}/off"}, {"enable": "true", "url": self.public_url}]
-        return success({"hpcUrls": urls, "clusterUserInfo": {"userName": "acme", "homePath": _HOME}})
+        return success({"hpcUrls": urls, "clusterUserInfo": {"userName": "acme", "homePath": self.home}})
 
     def schedulers(self, request):
         return success([{"id": 1638523853, "text": "Cluster", "JobManagerType": "SLURM"}])
@@ -101,7 +108,8 @@ class SCNet(Platform):
         well_formed = all(isinstance(value, str) for value in info.values()) and body["strJobManagerID"] == "1638523853"
         if not well_formed or not re.fullmatch(r"\d+:[0-5]\d:[0-5]\d", info["GAP_WALL_TIME"]):
             return failure("10004", "illegal parameter")
-        return success(self.add(info["GAP_JOB_NAME"], info, [(["bash", "-c", info["GAP_CMD_FILE"]], {})]).id)
+        env = {"HOME": self.home, "SLURM_JOB_ID": str(self.next_id)}
+        return success(self.add(info["GAP_JOB_NAME"], info, [(["bash", "-c", info["GAP_CMD_FILE"]], env)]).id)
 
     def _listed(self, request, rows):
         start = int(request.param("start"))
@@ -120,7 +128,7 @@ class SCNet(Platform):
         def row(job):
             code = 10000 + job.processes[0].exit_code if job.phase == "failed" else 0
             times = {"jobQueueTime": job.created, "jobStartTime": job.started, "jobEndTime": job.ended}
-            known = {"jobState": job.shown or _PAST[job.phase], "jobExitStatus": code, "workdir": _HOME}
+            known = {"jobState": job.shown or _PAST[job.phase], "jobExitStatus": code, "workdir": self.home}
             return {"jobId": job.id, "jobName": job.name, **known, **{name: _stamp(at) for name, at in times.items()}}
 
         ended = [job for job in self.newest_first() if self.accounting and not job.live]
@@ -139,10 +147,14 @@ class SCNet(Platform):
 
     def content(self, request):
         form = _form(request)
-        job = self.jobs.get(form["dirPath"].removeprefix(f"{_HOME}/std.out."))
-        if not job or not job.started or form["rollDirection"] != "DOWN":
+        path = Path(form["dirPath"])
+        if job := self.jobs.get(form["dirPath"].removeprefix(f"{self.home}/std.out.")):
+            data = self.log_of(job) or (b"" if job.started and not self.log_lag else None)
+        else:
+            data = path.read_bytes() if path.is_relative_to(self.home) and path.is_file() else None
+        if data is None or form["rollDirection"] != "DOWN":
             return success({"success": "false", "errmsg": "no such file", "data": None})
-        lines = job.output.decode(errors="replace").splitlines()
+        lines = data.decode(errors="replace").splitlines()
         page = lines[(int(form["triggerNum"]) - 1) * 1000 :][:1000]
         sizes = {"allLineTotal": len(lines), "totalTriggerTimes": -(-len(lines) // 1000)}
         return success({"success": "true", "data": "\n".join(page), **sizes})

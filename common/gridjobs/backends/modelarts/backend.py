@@ -14,10 +14,10 @@ from gridjobs.backends.modelarts.request import request_for
 from gridjobs.backends.modelarts.settings import ModelArtsSettings
 from gridjobs.backends.modelarts.signing import Signer
 from gridjobs.hosted.flavors import UNNAMED, Flavor, choose
-from gridjobs.hosted.listed import ListedBackend, Page
+from gridjobs.hosted.listed import Page, PodBackend, on_nodes
 from gridjobs.hosted.logs import WholeLogs
 from gridjobs.hosted.replies import Row, asking, count, created_id, dig, envelope, moment, refusal
-from gridjobs.hosted.shell import explained
+from gridjobs.hosted.shell import explained, has_seal
 from gridjobs.http import HttpClient, error_for, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
@@ -35,6 +35,8 @@ _STATES = {
     "Failed": JobState.FAILED,
     "Terminated": JobState.CANCELLED,
 }
+# The exit code of a container that got SIGKILL.
+_KILLED = 137
 _MEMORY_UNITS = {"MB": 2**20, "GB": 2**30, "GIB": 2**30}
 
 
@@ -73,10 +75,11 @@ def _failure(status: Row) -> Row:
     task: Row = next((task for task in tasks if task.get("exit_code")), tasks[0] if tasks else {})
     code, words = count(task.get("exit_code")) or None, task.get("message") or ""
     cause = Cause.EXIT_CODE if code else Cause.UNKNOWN if status.get("start_time") else Cause.NEVER_STARTED
+    cause = Cause.SIGNAL if code == _KILLED else cause
     return {"cause": Cause.OUT_OF_MEMORY if "OOMKilled" in words else cause, "exit_code": code, "reason": words[:1000]}
 
 
-class ModelArtsBackend(ListedBackend[ModelArtsSettings]):
+class ModelArtsBackend(PodBackend[ModelArtsSettings]):
     capabilities = Capabilities(
         fields=SCRIPTED_FIELDS | {"image", "cpus", "memory", "gpus", "gpu_type", "nodes", "time_limit", "partition"},
         actions=frozenset({"jobs", "history", "capacity"}),
@@ -116,7 +119,8 @@ class ModelArtsBackend(ListedBackend[ModelArtsSettings]):
             with asking(self.settings.url):
                 flavors = await self._flavors()
             resource["flavor_id"] = choose(flavors, job.spec, "ModelArts", resource.get("flavor_id")).id
-        return JobRef(created_id(dig(await self._call("POST", "/training-jobs", json=request), "metadata", "id")))
+        reply = await self._call("POST", "/training-jobs", json=request)
+        return on_nodes(JobRef(created_id(dig(reply, "metadata", "id"))), job.spec.nodes)
 
     async def _flavors(self) -> list[Flavor]:
         return [_flavor(row) for row in (await self._call("GET", "/training-job-flavors")).get("flavors") or []]
@@ -150,6 +154,12 @@ class ModelArtsBackend(ListedBackend[ModelArtsSettings]):
     def _name(self, row: Row) -> str:
         return dig(row, "metadata", "name") or ""
 
+    def _sealed(self, row: Row) -> bool | None:
+        return has_seal(dig(row, "algorithm", "command"))
+
+    def _nodes(self, row: Row) -> int | None:
+        return count(dig(row, "spec", "resource", "node_count"))
+
     def _status(self, ref: JobRef, row: Row) -> JobStatus:
         status = row.get("status") or {}
         phase, started = status.get("phase"), moment(status.get("start_time"), 1000)
@@ -180,17 +190,21 @@ class ModelArtsBackend(ListedBackend[ModelArtsSettings]):
     async def _explain(self, ref: JobRef, failure: JobStatus) -> JobStatus:
         if not failure.native["task_statuses"]:
             failure = self._status(ref, await self._job(ref.id))
-        if failure.exit_code != TIME_LIMIT_CODE:
+        if ref.sealed or failure.exit_code != TIME_LIMIT_CODE:
             return failure
         return explained(failure, await self._logs.tail(ref, TAIL_BYTES))
 
-    async def _log(self, ref: JobRef) -> tuple[bytes, int]:
-        reply = await self._call("GET", f"/training-jobs/{segment(ref.id)}/tasks/worker-0/logs/preview")
+    async def _log(self, ref: JobRef, node: int = 0) -> tuple[bytes, int]:
+        reply = await self._call("GET", f"/training-jobs/{segment(ref.id)}/tasks/worker-{node}/logs/preview")
         whole, shown = count(reply.get("full_size")) or 0, count(reply.get("current_size")) or 0
-        return (reply.get("content") or "").encode(), max(whole - shown, 0)
+        data, start = (reply.get("content") or "").encode(), max(whole - shown, 0)
+        # The preview may begin inside a line of ours, which could not be told from the job's own.
+        torn = data.find(b"\n", 0, TAIL_BYTES) + 1 if start else 0
+        return data[torn:], start + torn
 
     async def read(self, ref: JobRef, element: int | None, cursor: str | None, *, ended: bool) -> Chunk:
         return await self._logs.read(ref, cursor)
 
-    async def tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
-        return await self._logs.tail(ref, size)
+    async def _tail(self, ref: JobRef, node: int, size: int) -> bytes:
+        data, _ = await self._log(ref, node)
+        return data[-size:]

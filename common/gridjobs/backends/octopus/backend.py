@@ -9,11 +9,11 @@ from gridjobs.backend import SCRIPTED_FIELDS, Capabilities, Chunk, Submission
 from gridjobs.backends.octopus.request import flavor_of, request_for
 from gridjobs.backends.octopus.settings import OctopusSettings
 from gridjobs.hosted.flavors import Flavor, choose
-from gridjobs.hosted.listed import ListedBackend, Page
+from gridjobs.hosted.listed import Page, PodBackend, on_nodes
 from gridjobs.hosted.logs import CHUNK_BYTES
 from gridjobs.hosted.piecemeal import offers
 from gridjobs.hosted.replies import Row, asking, count, created_id, dig, envelope, moment, refusal, signed_in
-from gridjobs.hosted.shell import explained
+from gridjobs.hosted.shell import explained, has_seal
 from gridjobs.http import HttpClient, error_for, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
@@ -66,7 +66,12 @@ def _read_range(response: httpx.Response) -> tuple[bytes, bool]:
     return response.content, response.status_code == 206
 
 
-class OctopusBackend(ListedBackend[OctopusSettings]):
+def _task(row: Row) -> Row:
+    task: Row = (row.get("config") or [{}])[0]
+    return task
+
+
+class OctopusBackend(PodBackend[OctopusSettings]):
     capabilities = Capabilities(
         fields=SCRIPTED_FIELDS | {"image", "cpus", "memory", "gpus", "gpu_type", "nodes", "time_limit", "partition"},
         actions=frozenset({"jobs", "history", "capacity"}),
@@ -75,6 +80,7 @@ class OctopusBackend(ListedBackend[OctopusSettings]):
             "tasks": "the command runs once on each node; start a process for each card from it, as torchrun does",
             "inputs": "mount a data set with options={'octopus': {'dataSetId': ..., 'dataSetVersion': ...}}",
         },
+        exit_codes=False,
     )
 
     def __init__(self, settings: OctopusSettings) -> None:
@@ -107,9 +113,10 @@ class OctopusBackend(ListedBackend[OctopusSettings]):
         flavor = choose(flavors, job.spec, "Octopus", task["resourceSpecId"])
         request["resourcePool"], task["resourceSpecId"] = flavor.pool.partition, flavor.id
         try:
-            return JobRef(created_id((await self._call("POST", _JOBS, json=request)).get("jobId")))
+            reply = await self._call("POST", _JOBS, json=request)
         except JobNotFound as error:
             raise Rejected(f"{error}; check the ids of the image, the algorithm and the data set") from None
+        return on_nodes(JobRef(created_id(reply.get("jobId"))), job.spec.nodes)
 
     async def _pools(self) -> list[str]:
         user = (await self._call("GET", "/usermanage/user")).get("user") or {}
@@ -147,10 +154,16 @@ class OctopusBackend(ListedBackend[OctopusSettings]):
     def _name(self, row: Row) -> str:
         return row.get("name") or ""
 
+    def _sealed(self, row: Row) -> bool | None:
+        return has_seal(_task(row).get("command"))
+
+    def _nodes(self, row: Row) -> int | None:
+        return count(_task(row).get("taskNumber"))
+
     def _status(self, ref: JobRef, row: Row) -> JobStatus:
         word, started = str(row.get("status")), moment(row.get("startedAt"))
         state = _STATES.get(word.lower()) or (JobState.RUNNING if started else JobState.QUEUED)
-        task = (row.get("config") or [{}])[0]
+        task = _task(row)
         return JobStatus(
             handle=self.handle(ref),
             state=state,
@@ -165,10 +178,10 @@ class OctopusBackend(ListedBackend[OctopusSettings]):
         )
 
     async def _explain(self, ref: JobRef, failure: JobStatus) -> JobStatus:
-        return explained(failure, await self.tail(ref, None, TAIL_BYTES))
+        return failure if ref.sealed else explained(failure, await self.tail(ref, None, TAIL_BYTES))
 
-    async def _log(self, ref: JobRef, byte_range: str) -> tuple[bytes, bool]:
-        url = f"{self.settings.base_url}/log/user/trainjob/{segment(ref.id)}/task0/0/index.log"
+    async def _log(self, ref: JobRef, byte_range: str, node: int = 0) -> tuple[bytes, bool]:
+        url = f"{self.settings.base_url}/log/user/trainjob/{segment(ref.id)}/task0/{node}/index.log"
         headers = {"Range": f"bytes={byte_range}", "Accept": "*/*", "Accept-Encoding": "identity"}
         reply: tuple[bytes, bool] = await self._http.call("GET", url, headers=headers, read=_read_range)
         return reply
@@ -179,6 +192,6 @@ class OctopusBackend(ListedBackend[OctopusSettings]):
         data = data if is_range else data[offset:]
         return Chunk(data, str(offset + len(data)), more=is_range and len(data) == CHUNK_BYTES)
 
-    async def tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
-        data, _ = await self._log(ref, f"-{size}")
+    async def _tail(self, ref: JobRef, node: int, size: int) -> bytes:
+        data, _ = await self._log(ref, f"-{size}", node)
         return data[-size:]

@@ -8,7 +8,7 @@ from typing import ClassVar
 from gridjobs.backend import Submission
 from gridjobs.hosted.flavors import Flavor
 from gridjobs.hosted.replies import Row, number
-from gridjobs.hosted.shell import SAY_EXIT_CODE, limit_seconds, one_line, volcano_ranks
+from gridjobs.hosted.shell import limit_seconds, one_line, volcano_ranks
 from gridjobs.launch import Stage
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import InvalidSpec
@@ -67,7 +67,7 @@ def request_for(job: Submission) -> Row:
     spec, options = job.spec, OctopusOptions(**job.options)
     if bool(spec.image) == bool(options.imageId):
         raise InvalidSpec("An Octopus job needs exactly one of image and options={'octopus': {'imageId': ...}}")
-    stage = Stage(variables=volcano_ranks(spec, "task0"), kill_after=limit_seconds(spec), on_exit=SAY_EXIT_CODE)
+    stage = Stage(variables=volcano_ranks(spec, "task0"), kill_after=limit_seconds(spec))
     nodes = spec.nodes or 1
     task = {
         "command": one_line(job, stage),

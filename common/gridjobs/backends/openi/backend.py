@@ -83,6 +83,7 @@ class OpenIBackend(ListedBackend[OpenISettings]):
         why_not={
             **dict.fromkeys(("command", "script", "setup"), "it runs a .py file in the repository; give script_path"),
             **dict.fromkeys(("env", "secrets"), "it passes no variables; give args such as ['--epochs=3']"),
+            "scratch": "each task has its own container there; leave the setting out",
             "inputs": "mount a data set with options={'openi': {'dataset_uuid_str': ...}}",
         },
         exit_codes=False,
@@ -155,6 +156,9 @@ class OpenIBackend(ListedBackend[OpenISettings]):
 
     def _name(self, row: Row) -> str:
         return row.get("display_job_name") or ""
+
+    def _sealed(self, row: Row) -> bool:
+        return False
 
     def _status(self, ref: JobRef, row: Row) -> JobStatus:
         word, started = str(row.get("status")), moment(row.get("start_time"))

@@ -19,7 +19,7 @@ from gridjobs.backends.ray.status import gist, ref_of, status_of
 from gridjobs.hosted.logs import WholeLogs
 from gridjobs.hosted.piecemeal import answers, poll_result
 from gridjobs.hosted.replies import Row, asking, created_id, dig, envelope
-from gridjobs.hosted.shell import explained
+from gridjobs.hosted.shell import explained, has_seal
 from gridjobs.http import HttpClient, error_for, insist, read_json, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
@@ -80,6 +80,8 @@ class RayBackend(Backend[RaySettings]):
     poll_interval = 2.0
     # Ray refuses an id that is taken, so a resend can do no harm.
     settle_time = 0.0
+    # Ray serves the very file that the job writes.
+    output_lags = False
 
     def __init__(self, settings: RaySettings) -> None:
         super().__init__(settings)
@@ -163,7 +165,11 @@ class RayBackend(Backend[RaySettings]):
                 records[job_id] = record
         session = await self._session() if records else ""
         return {
-            tokens[job_id]: Found(JobRef(job_id).having(head=session), dig(record, "metadata", FINGERPRINT) or "")
+            tokens[job_id]: Found(
+                JobRef(job_id).having(head=session),
+                dig(record, "metadata", FINGERPRINT) or "",
+                has_seal(dig(record, "runtime_env", "env_vars", "GRID_SCRIPT")),
+            )
             for job_id, record in records.items()
         }
 
@@ -191,7 +197,7 @@ class RayBackend(Backend[RaySettings]):
         return {ref: JobStatus(handle=self.handle(ref), state=JobState.LOST, reason=reason) for ref in lost}
 
     async def _explain(self, ref: JobRef, failure: JobStatus) -> JobStatus:
-        if failure.exit_code != TIME_LIMIT_CODE:
+        if ref.sealed or failure.exit_code != TIME_LIMIT_CODE:
             return failure
         return explained(failure, await self._logs.tail(ref, TAIL_BYTES))
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+from gridjobs.aio import Batcher
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Found, Submission
-from gridjobs.backends.scnet.client import SCNetClient
+from gridjobs.backends.scnet.claims import claim_path
+from gridjobs.backends.scnet.client import SCNetClient, Site
 from gridjobs.backends.scnet.request import flavors_of, job_info, output_path
 from gridjobs.backends.scnet.settings import SCNetSettings
 from gridjobs.backends.scnet.status import CHINA, TIME_FORMAT, is_live, status_of
@@ -17,19 +21,21 @@ from gridjobs.hosted.piecemeal import answers, poll_result
 from gridjobs.hosted.replies import Row, asking, count, created_id, dig
 from gridjobs.hosted.shell import explained
 from gridjobs.http import segment
-from gridjobs.launch.result import TAIL_BYTES
+from gridjobs.launch.result import MARK, TAIL_BYTES
+from gridjobs.launch.seal import KEPT_DAYS, owner_in
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import JobStatus
+from gridjobs.model.status import Cause, JobState, JobStatus
 
 _PAGE_SIZE = 100
 # The history is searched within a span of time, and slowly where that is long.
 _JUST_NOW = 2 * CLOCK_SKEW
 _RECENT = timedelta(days=1)
-_REMEMBERED = timedelta(days=30)
+_REMEMBERED = timedelta(days=KEPT_DAYS)
+_NO_FILE = re.compile("no such file|not exist|不存在", re.IGNORECASE)
 
 
 class _Unread(Rejected):
@@ -42,6 +48,10 @@ def _id(row: Row) -> str:
 
 def _ref(row: Row) -> JobRef:
     return JobRef(_id(row), split_job_name(row.get("jobName") or "")[1])
+
+
+def _fingerprint(status: JobStatus) -> str:
+    return split_job_name(status.native.get("jobName") or "")[2]
 
 
 def _last_run(rows: Sequence[Row]) -> Row:
@@ -58,6 +68,7 @@ class SCNetBackend(Backend[SCNetSettings]):
             "image": "its batch jobs run on the bare machine; use setup for `module load`, or start Apptainer yourself",
             **dict.fromkeys(("nodes", "tasks"), "reach the region with slurm+ssh:// for jobs of several ranks"),
         },
+        exit_codes=False,
     )
     poll_interval = 15.0
     output_interval = 10.0
@@ -66,15 +77,16 @@ class SCNetBackend(Backend[SCNetSettings]):
     def __init__(self, settings: SCNetSettings) -> None:
         super().__init__(settings)
         self._client = SCNetClient(settings)
+        self._cancels: Batcher[JobRef, dict[str, Row]] = Batcher(lambda _: self._live())
 
     def render(self, job: Submission) -> Row:
-        spec = job.spec
-        return {"mapAppJobInfo": job_info(job, "~", spec.partition or "", (spec.gpu_type or "gpu").upper())}
+        spec, site = job.spec, Site(url="", scheduler="SCHEDULER", user="", home="~")
+        return {"mapAppJobInfo": job_info(job, site, spec.partition or "", (spec.gpu_type or "gpu").upper())}
 
     async def submit(self, job: Submission) -> JobRef:
         site = await self._client.site()
         queue = choose(await self._flavors(), job.spec, "SCNet")
-        info = job_info(job, site.home, queue.id, queue.pool.gpu_type or "")
+        info = job_info(job, site, queue.id, queue.pool.gpu_type or "")
         request = {"strJobManagerID": site.scheduler, "mapAppJobInfo": info}
         return JobRef(created_id(await self._client.call("POST", "/apptemplates/BASIC/BASE/job", json=request)))
 
@@ -171,6 +183,39 @@ class SCNetBackend(Backend[SCNetSettings]):
         return found
 
     async def status(self, refs: Sequence[JobRef]) -> Mapping[JobRef, JobStatus | GridError]:
+        statuses = await self._statuses(refs)
+        # A twin that has lost fails. And only its claim tells that a job which was found by its name has the seal.
+        ended = {
+            ref: status
+            for ref, status in statuses.items()
+            if isinstance(status, JobStatus) and status.state.ended
+            if ref.sealed is None or (ref.sealed and status.state is JobState.FAILED)
+        }
+        for ref, answer in (await answers(lambda ref: self._by_claim(ref, ended[ref]), list(ended))).items():
+            age = datetime.now(UTC) - (ended[ref].ended_at or datetime.fromtimestamp(0, UTC))
+            if answer is None:
+                del statuses[ref]
+            elif not isinstance(answer, Unavailable) or age.total_seconds() < self.settings.lost_after:
+                statuses[ref] = answer
+        return statuses
+
+    async def _by_claim(self, ref: JobRef, own: JobStatus) -> JobStatus | GridError | None:
+        """Return the status of the job that has claimed an ended job's key, or None if that is not known just now."""
+        owner = None
+        with contextlib.suppress(JobNotFound, Rejected):
+            claim, _ = await self._text(claim_path(await self._client.site(), ref.token), 1)
+            owner = owner_in(claim.strip() + b"\n")
+        ref = ref.with_seal(ref.sealed or bool(owner))
+        if not owner or owner == ref.id:
+            return replace(own, handle=self.handle(ref))
+        winner = replace(ref, id=owner)
+        status = (await self._statuses([winner])).get(winner)
+        if isinstance(status, JobStatus) and _fingerprint(status) != _fingerprint(own):
+            reason = f"its key was claimed first by job {owner}, which has another spec"
+            return replace(own, state=JobState.FAILED, cause=Cause.NEVER_STARTED, reason=reason)
+        return status
+
+    async def _statuses(self, refs: Sequence[JobRef]) -> dict[JobRef, JobStatus | GridError]:
         ids = {ref.id for ref in refs}
         live: dict[str, Row] = {}
         unseen: dict[str, Unavailable] = {}
@@ -191,9 +236,16 @@ class SCNetBackend(Backend[SCNetSettings]):
         return await poll_result(refs, statuses, self._explain)
 
     async def _explain(self, ref: JobRef, failure: JobStatus) -> JobStatus:
-        return explained(failure, await self.tail(ref, None, TAIL_BYTES))
+        return failure if ref.sealed else explained(failure, await self.tail(ref, None, TAIL_BYTES))
 
     async def cancel(self, ref: JobRef) -> None:
+        await self._stop(ref)
+        if ref.token and ref.sealed is not False:
+            for row in (await self._cancels.ask([ref])).values():
+                if is_live(row) and (twin := _ref(row)).token == ref.token and twin.id != ref.id:
+                    await self._stop(twin)
+
+    async def _stop(self, ref: JobRef) -> None:
         site = await self._client.site()
         # The request holds a list of jobs, and no job's id has that list's separators.
         if set(ref.id) & set(",:;"):
@@ -232,6 +284,10 @@ class SCNetBackend(Backend[SCNetSettings]):
             data, pages = b"", 0
         # A page may lack its last line break, so each read ends a line, and the next passes over that break.
         data = data.removesuffix(b"\n")
+        before, _, last = data.rpartition(b"\n")
+        if not ended and page >= pages and MARK.encode() in last:
+            # It may be half written, and its other half would pass for the job's own.
+            data = before
         new = data[offset:]
         if new:
             new = (new.removeprefix(b"\n") if offset else new) + b"\n"
@@ -245,6 +301,15 @@ class SCNetBackend(Backend[SCNetSettings]):
             last = [(await self._text(path, page))[0] for page in (pages - 1, pages)]
             data = b"\n".join(text.removesuffix(b"\n") for text in last)
         return data[-size:]
+
+    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
+        try:
+            return await self.tail(ref, element, size)
+        except _Unread as error:
+            # A short job's file may not show yet on the node that serves it.
+            if ref.sealed and _NO_FILE.search(str(error)):
+                return b""
+            raise
 
     async def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         live = await self._live()

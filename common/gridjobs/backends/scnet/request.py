@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from gridjobs.backend import Submission
+from gridjobs.backends.scnet.claims import claim_lines
+from gridjobs.backends.scnet.client import Site
 from gridjobs.hosted.flavors import Flavor
 from gridjobs.hosted.replies import Row, count
-from gridjobs.hosted.shell import SAY_EXIT_CODE, limit_seconds, one_line
+from gridjobs.hosted.shell import limit_seconds, one_line
 from gridjobs.launch import Stage
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import InvalidSpec, Unsupported
@@ -47,7 +49,7 @@ def flavors_of(queue: Row) -> Iterator[Flavor]:
         yield Flavor(name, pool, rank=["", *CARD_FIELDS].index(kind))
 
 
-def job_info(job: Submission, home: str, queue: str, card: str) -> dict[str, str]:
+def job_info(job: Submission, site: Site, queue: str, card: str) -> dict[str, str]:
     """Return `mapAppJobInfo`, which holds only text."""
     spec, options = job.spec, SCNetOptions(**job.options)
     if not (limit := limit_seconds(spec)):
@@ -58,10 +60,10 @@ def job_info(job: Submission, home: str, queue: str, card: str) -> dict[str, str
         "GAP_SUBMIT_TYPE": "cmd",
         "GAP_APPNAME": "BASE",
         "GAP_JOB_NAME": job.name(length=64, strict=True),
-        "GAP_CMD_FILE": one_line(job, Stage(on_exit=SAY_EXIT_CODE)) + " 2>&1",
-        "GAP_WORK_DIR": home,
-        "GAP_STD_OUT_FILE": output_path(home, "%j"),
-        "GAP_STD_ERR_FILE": f"{home}/std.err.%j",
+        "GAP_CMD_FILE": one_line(job, Stage(on_start=claim_lines(site, job.token))) + " 2>&1",
+        "GAP_WORK_DIR": site.home,
+        "GAP_STD_OUT_FILE": output_path(site.home, "%j"),
+        "GAP_STD_ERR_FILE": f"{site.home}/std.err.%j",
         "GAP_QUEUE": queue,
         "GAP_NNODE": "1",
         "GAP_NPROC": str(spec.cpus or 1),

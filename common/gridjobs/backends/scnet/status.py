@@ -21,7 +21,8 @@ _LIVE = {
 }
 _FAILURES = {"statD": Cause.UNKNOWN, "statT": Cause.TIME_LIMIT, "statN": Cause.NODE_FAILURE}
 _ENDING = ("statC", "statE", "statX", "statDE", *_FAILURES)
-_NATIVE = ("jobStatus", "jobState", "jobExitStatus", "exitCode", "queue", "workDir", "workdir", "outputPath", "stdout")
+_PATHS = ("workDir", "workdir", "outputPath", "stdout")
+_NATIVE = ("jobName", "jobStatus", "jobState", "jobExitStatus", "exitCode", "queue", *_PATHS)
 
 
 def is_live(row: Row) -> bool:
