@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 from gridjobs import JobSpec
+from gridjobs.launch.result import MARK
 from tests.support.common import ROOT, eventually
-from tests.support.deepsquare_standin.provider import RUNNING
+from tests.support.deepsquare_standin.provider import FINISHED, RUNNING
 
 URL = "deepsquare+http://127.0.0.1:9"
 # For what needs no network.
@@ -33,6 +34,14 @@ async def running(network, cluster, options=None, **fields):
     # The last line of a log, so that nothing waits for more.
     network.logger.write(cluster._backend._wallet.address, handle.id, b"---")
     return handle
+
+
+def finish(network, customer, handle, minutes=0):
+    """End a job that was moved by hand as its script and its provider would."""
+    network.logger.write(
+        customer.address, handle.id, f"{MARK} 2 {handle.refs[0].token}..0 end] code=0 .".encode(), b"---"
+    )
+    network.provider.report(chain_id(handle), FINISHED, minutes)
 
 
 async def until(check):

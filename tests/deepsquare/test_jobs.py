@@ -10,7 +10,7 @@ from gridjobs import Cause, InvalidSpec, JobHandle, JobNotFound, JobState, Rejec
 from gridjobs.backends.deepsquare import abi, node
 from gridjobs.backends.deepsquare.wallet import Call
 from gridjobs.model.handle import JobRef
-from tests.deepsquare.helpers import chain_id, job, parked, running
+from tests.deepsquare.helpers import chain_id, finish, job, parked, running
 from tests.support.deepsquare_standin.provider import CREDIT, FAILED, FINISHED, OUT_OF_CREDITS, PANICKED, RUNNING
 from tests.support.proxy import FaultProxy
 from tests.support.standin import Reply
@@ -93,7 +93,7 @@ async def test_a_cancel_waits_on_the_provider_and_the_job_may_still_finish(netwo
     status = await deepsquare.status(handle)
     assert (status.state, customer.count()) == (JobState.RUNNING, sent)
     assert "until provider" in status.reason
-    network.provider.report(chain_id(handle), FINISHED)
+    finish(network, customer, handle)
     assert (await deepsquare.wait(handle)).state is JobState.SUCCEEDED
 
 

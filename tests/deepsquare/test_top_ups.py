@@ -14,8 +14,8 @@ from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.waiting import watch
 from tests.core.conftest import JsonStore
-from tests.deepsquare.helpers import chain_id, job, no_blocks, parked, running, sends, until
-from tests.support.deepsquare_standin.provider import CREDIT, FINISHED, RUNNING
+from tests.deepsquare.helpers import chain_id, finish, job, no_blocks, parked, running, sends, until
+from tests.support.deepsquare_standin.provider import CREDIT, RUNNING
 from tests.support.proxy import FaultProxy
 from tests.support.standin import Reply
 
@@ -42,7 +42,7 @@ async def test_a_key_pays_once_from_any_process(network, customer, deepsquare):
     assert (await deepsquare.status(handle)).native["locked_credits"] == "127"
     with pytest.raises(Rejected, match="already topped up .* by 12.5"):
         await deepsquare.top_up(handle, 13, "first")
-    network.provider.report(chain_id(handle), FINISHED, minutes=10)
+    finish(network, customer, handle, minutes=10)
     await top_up(4, "first")
     assert customer.spent == (await deepsquare.status(handle)).cost == Decimal("20.24")
 
@@ -189,7 +189,7 @@ async def test_a_deferred_task_tops_up_from_its_stored_record(network, customer,
         wait = await step(await wait_for(wait), try_id="2")
     assert (customer.spent, customer.allowance, wait.until) == (400, 0, None)
 
-    network.provider.report(job_id, FINISHED, minutes=10)
+    finish(network, customer, wait.jobs[0].handle, minutes=10)
     outcome = (await step(await wait_for(wait), try_id="2")).checked()
     assert (len(customer.jobs), customer.spent, outcome.jobs[0].cost) == (1, 100, 100)
 

@@ -120,8 +120,8 @@ async def test_a_failed_array_waits_for_its_tasks_to_be_known(server, connect, m
         handle = await cluster.submit(job("true", array=2))
         (made,) = server.created
         made.move(JOB.RUNNING)
-        made.move_task(0, TASK.SUCCEEDED)
-        made.move_task(1, TASK.FAILED, 3)
+        made.end_task(0, 0)
+        made.end_task(1, 3)
         made.conclude()
         with pytest.raises(Unavailable, match="which of its elements"):
             await cluster.status(handle)
@@ -145,7 +145,7 @@ async def test_an_array_ends_only_when_its_job_does(server, cluster):
     (made,) = server.created
     made.move(JOB.RUNNING)
     for index in range(2):
-        made.move_task(index, TASK.SUCCEEDED)
+        made.end_task(index, 0)
     assert (await cluster.status(handle)).state is JobState.RUNNING
     made.move(JOB.FAILED)
     assert (await cluster.status(handle)).state is JobState.FAILED

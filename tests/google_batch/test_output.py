@@ -9,7 +9,7 @@ import gridjobs
 from gridjobs import JobState
 from gridjobs.backends.google_batch import logs
 from tests.google_batch.helpers import job
-from tests.support.google_batch_standin.job import JOB, TASK
+from tests.support.google_batch_standin.job import JOB
 from tests.support.google_batch_standin.server import PROJECT, PROJECT_NUMBER
 from tests.support.waiting import TIMEOUT, finish, lines_of
 
@@ -73,10 +73,11 @@ async def test_the_elements_of_an_array_share_their_reads(server, cluster, monke
     handle, made = await running(server, cluster, array="1-60:3")
     for task in range(20):
         made.print([f"task {task}"], task)
-        made.move_task(task, TASK.SUCCEEDED)
+        made.end_task(task, 0, element=1 + 3 * task)
     made.conclude()
     assert await lines_of(cluster, handle) == [f"[{1 + 3 * task}] task {task}" for task in range(20)]
-    assert server.count()["ListLogEntries"] == (1 if cache > 1000 else 20)
+    # As many for the closing lines as for the output.
+    assert server.count()["ListLogEntries"] == 2 * (1 if cache > 1000 else 20)
 
 
 async def test_a_failure_shows_the_end_of_a_long_output_without_reading_it_all(server, cluster):

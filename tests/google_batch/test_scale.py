@@ -32,7 +32,8 @@ async def test_a_thousand_waits_with_output_and_results(server, connect, monkeyp
         return answers
 
     def end(made, number):
-        made.print([f"last {number}", f"{MARK} 1] {number}", f"{MARK} 1 end] 4"])
+        mark, code = f"{MARK} 2 {made.message.labels['gridjobs-key']}..0", 0 if number % 10 else 3
+        made.print([f"last {number}", f"{mark}] {number}", f"{mark} end] code={code} result=4 ."])
         made.move_task(0, *((TASK.FAILED, 3) if number % 10 == 0 else (TASK.SUCCEEDED,)))
         made.conclude()
 

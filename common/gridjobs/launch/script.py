@@ -20,6 +20,8 @@ from gridjobs.model.spec import JobSpec
 # sysexits' EX_TEMPFAIL: the job has saved its work and wants to be run again.
 CONTINUE_CODE = 75
 TIME_LIMIT_CODE = 124
+# A container that could not be started, and one that was killed.
+CONTAINER_CODES = (125, 137)
 TIME_LIMIT_MARK = "gridjobs: the job ran past its time limit"
 _SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
 _SHELL = '"$(command -v bash || echo /bin/sh)"'

@@ -55,10 +55,11 @@ class _Run:
         while self._tasks:
             self._tasks.popitem()[0].close()
 
-    def close(self):
+    def close(self, lost=False):
         self._pass_on(last=True)
         self._close_tasks()
-        self._say(b"---")
+        if not lost:
+            self._say(b"---")
 
 
 class Provider:
@@ -68,6 +69,7 @@ class Provider:
         self._chain, self._sbatch, self._logger = chain, sbatch, logger
         self.address = chain.others[0]
         self._runs = {}
+        self._lost = set()
         self._seen = 0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -90,6 +92,10 @@ class Provider:
 
     def report(self, job_id, status, minutes=0, error="", wait_status=0):
         self._chain.scheduler.send("providerSetJobStatus", job_id, status, minutes, error, wait_status, by=self.address)
+
+    def lose_node(self, job_id):
+        """Slurm sets no exit code for a job on a dead node, and the provider's plugin calls that FINISHED."""
+        self._lost.add(job_id)
 
     def _serve(self):
         while not self._stopping.wait(0.03 if self._runs else 0.08):
@@ -132,7 +138,9 @@ class Provider:
     def _watch(self, job_id, job):
         asked, minutes = job.definition, int(max(time.time() - job.time.start, 0) // 60)
         rate = asked.gpus * PRICES[0] + asked.ntasks * asked.cpusPerTask * (PRICES[1] + asked.memPerCpu * PRICES[2])
-        if job.hasCancelRequest or job.status != RUNNING:
+        if job_id in self._lost:
+            status, wait_status = FINISHED, 0
+        elif job.hasCancelRequest or job.status != RUNNING:
             status, wait_status = CANCELLED, 15
         elif minutes >= job.cost.maxCost // rate:
             status, wait_status = OUT_OF_CREDITS, 15
@@ -142,5 +150,5 @@ class Provider:
             if job.cost.pendingTopUp:
                 self._chain.scheduler.send("claimTopUp", job_id, by=self.address)
             return
-        self._runs.pop(job_id).close()
+        self._runs.pop(job_id).close(lost=job_id in self._lost)
         self.report(job_id, status, minutes, "", wait_status)

@@ -66,6 +66,12 @@ class Job:
             counts[state.name] += 1
             status.state = state
 
+    def end_task(self, index, code, element=None):
+        """End an array's task as its script would, for a test that moves the job itself."""
+        mark = f"{self.message.labels['gridjobs-key']}.{index if element is None else element}.0"
+        self.print([f"[gridjobs result 2 {mark} end] code={code} ."], index)
+        self.move_task(index, TASK.FAILED if code else TASK.SUCCEEDED, code)
+
     def conclude(self):
         """End the job as its tasks have."""
         failed = [(n, task) for n, task in enumerate(self.tasks) if task.status.state == TASK.FAILED]

@@ -20,6 +20,9 @@ class Quirks:
     list_delay: float = 0
     dashboard: bool = False  # any other path, and a request that prefers HTML, gets a page
     tail_bytes: int | None = None
+    drops_bad_tails: bool = False  # a stream's tail that is not UTF-8 leaves the previous one in place
+    keeps_output: bool = True
+    output_delay: float = 0  # between an executor's start and its output
     cancel_at_once: bool = False  # no CANCELING
     cancel_errs: bool = False  # cancels, and answers 500
     cancel_ended_errs: bool = False
@@ -46,6 +49,7 @@ FUNNEL = Quirks(
     token_on_full_page=True,
     dashboard=True,
     tail_bytes=10_000,
+    drops_bad_tails=True,
     cancel_at_once=True,
     one_word_by_shell=True,
     empties_stdin=True,

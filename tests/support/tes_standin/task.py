@@ -1,5 +1,6 @@
 """One task of the stand-in: its checks, its run and its views."""
 
+import contextlib
 import copy
 import re
 import shutil
@@ -75,6 +76,8 @@ class Task:
         self.attempts = []
         self._process = None
         self._streams = []
+        self._tails = {}
+        self._output_at = 0
         self._folder = None
 
     @property
@@ -169,6 +172,7 @@ class Task:
             workdir = executor.get("workdir") and relocate(executor["workdir"], mounts)
             process = self._process = JobProcess([*redirect, *command], executor.get("env"), workdir)
             self.state = "RUNNING"
+            self._output_at = time.time() + self._quirks.output_delay
             self._streams.append(streams)
             self.attempts[-1]["logs"].append(log)
         code = process.wait()
@@ -181,7 +185,10 @@ class Task:
 
     def _kept(self, path):
         data = Path(path).read_bytes() if Path(path).exists() else b""
-        return data[-(self._quirks.tail_bytes or 0) :].decode(errors="replace")
+        with contextlib.suppress(UnicodeDecodeError):
+            errors = "strict" if self._quirks.drops_bad_tails else "replace"
+            self._tails[path] = data[-(self._quirks.tail_bytes or 0) :].decode(errors=errors)
+        return self._tails.get(path, "") if time.time() >= self._output_at else ""
 
     def view(self, view):
         task = {"id": self.id, "state": self.state}
@@ -196,7 +203,9 @@ class Task:
             ):
                 part.pop(name, None)
         logs = [log for attempt in task.get("logs", ()) for log in attempt["logs"]]
-        for log, (out, err) in zip(logs if view == "FULL" else (), self._streams, strict=False):
+        for log, (out, err) in zip(
+            logs if view == "FULL" and self._quirks.keeps_output else (), self._streams, strict=False
+        ):
             log.update(stdout=self._kept(out), stderr=self._kept(err))
         if self._quirks.print_unset:
             for log in logs:

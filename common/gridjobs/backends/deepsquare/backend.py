@@ -23,6 +23,7 @@ from gridjobs.backends.deepsquare.statuses import status_of
 from gridjobs.backends.deepsquare.topups import TopUps
 from gridjobs.backends.deepsquare.wallet import Call, Receipt, Wallet
 from gridjobs.http import HttpClient
+from gridjobs.launch.closing import opening_line
 from gridjobs.model.capacity import Capacity, Estimate
 from gridjobs.model.errors import GridError, InvalidSpec, JobNotFound, Rejected, Unavailable
 from gridjobs.model.filters import JobFilter
@@ -32,6 +33,8 @@ from gridjobs.model.status import JobStatus
 
 log = logging.getLogger(__name__)
 _PRICES_KEPT_FOR = 60
+# What bash reports of a step that was ended by SIGKILL.
+_KILLED = 137
 _BY_LABEL = "choose providers by their labels, with the options `uses` and `affinity`"
 _BY_DOCUMENT = "give `input` and `output` in the option `job`"
 _WHY_NOT = {
@@ -240,6 +243,29 @@ class DeepSquareBackend(Backend[DeepSquareSettings]):
 
     async def read(self, ref: JobRef, element: int | None, cursor: str | None, *, ended: bool) -> Chunk:
         return await self._logs.read((await self.attach(ref.id)).id, int(cursor or 0), ended=ended)
+
+    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes | None:
+        if ref.get("out") == "none":
+            return None
+        lines, is_whole = await self._logs.marked((await self.attach(ref.id)).id)
+        if not lines and is_whole and not ref.sealed:
+            return None
+        if not lines and not is_whole and ref.sealed is not False:
+            # Another account's log reads as an empty one.
+            customer = (await self._ledger.job(ref)).customer
+            return b"" if customer.lower() == self._wallet.address.lower() else None
+        codes = [line.partition(b" end] code=")[2].split(b" ")[0] for line in lines if b" end] code=" in line]
+        if set(codes) == {b"0"} and len(codes) < int(ref.get("tasks", "1")):
+            # The first rank's success says nothing of a rank on another node.
+            return opening_line(ref.token).encode()
+        return b"\n".join(lines)
+
+    def is_scripts_code(self, ref: JobRef, code: int | None) -> bool:
+        return code != _KILLED and not ref.get("copies")
+
+    async def vouches_for(self, ref: JobRef, element: int | None) -> bool:
+        # Slurm sets no exit code for a job whose node has died, and providers report that as FINISHED with 0.
+        return False
 
     async def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         try:

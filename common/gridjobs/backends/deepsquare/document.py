@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gridjobs.backend import Submission
 from gridjobs.backends.deepsquare.abi import Resources
 from gridjobs.launch import Stage, job_script
+from gridjobs.launch.closing import opening_line
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import Size
@@ -144,7 +145,9 @@ def _own_step(job: Submission) -> dict[str, Any]:
     spec = job.spec
     # The chain has no time limit: it knows only what the credits buy.
     limit = math.ceil(spec.time_limit.total_seconds()) if spec.time_limit else None
-    command = job_script(job, replace(_STAGE, kill_after=limit))
+    # The chain has no room to say that a job has the seal, so its log does.
+    opening = f"echo '{opening_line(job.token)}'"
+    command = job_script(job.without_scratch(), replace(_STAGE, kill_after=limit, on_start=[opening]))
     if (size := len(shlex.quote(command).encode())) > MAX_COMMAND_BYTES:
         raise InvalidSpec(
             f"The job's script and variables come to {size:,} bytes once quoted, and DeepSquare's limit is "

@@ -20,6 +20,7 @@ from gridjobs.aio import spawn
 from gridjobs.backend import Chunk
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
 from gridjobs.backends.deepsquare.wallet import Wallet
+from gridjobs.launch.result import MARK
 from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavailable
 
 METHOD = "/logger.v1alpha1.LoggerAPI/Read"
@@ -113,6 +114,17 @@ class Logs:
             self._resting[job_id, cursor] = stream
             stream.expiry = asyncio.get_running_loop().call_later(_UNUSED_FOR, self._forget, (job_id, cursor))
         return Chunk(data, str(cursor), more)
+
+    async def marked(self, job_id: str) -> tuple[list[bytes], bool]:
+        """Return our lines from all of an ended job's log, as any rank may end first, and whether the log is whole."""
+        ours: list[bytes] = []
+        chunk, last = Chunk(b"", "0", more=True), b""
+        while chunk.more:
+            chunk = await self.read(job_id, int(chunk.cursor), ended=True)
+            lines = chunk.data.split(b"\n")[:-1]
+            ours += [line[start:] for line in lines if (start := line.find(MARK.encode())) >= 0]
+            last = lines[-1] if lines else last
+        return ours, last == _LAST_LINE
 
     def _forget(self, key: tuple[str, int]) -> None:
         if stream := self._resting.pop(key, None):

@@ -28,10 +28,13 @@ def _short_name(job: Submission) -> str:
 
 def ref_of(job: Submission, job_id: bytes) -> JobRef:
     """The reference keeps what the chain has no room for."""
-    name = job.spec.name or ""
+    name, given = job.spec.name or "", document.read_document(job.options.get("job"))
     return JobRef(format_id(job_id)).having(
         name="" if name == _short_name(job) else name[:200],
         timed="1" if job.spec.time_limit else "",
+        tasks=str(job.spec.tasks) if (job.spec.tasks or 1) > 1 else "",
+        copies="1" if given.input or given.output else "",
+        out="" if given.enableLogging else "none",
     )
 
 

@@ -17,7 +17,8 @@ from gridjobs.backends.google_batch.options import Options
 from gridjobs.backends.google_batch.poll import Poller, awaits_tasks, created, labelled, owned_by
 from gridjobs.backends.google_batch.render import MAX_TASKS, render_job
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
-from gridjobs.backends.google_batch.status import has_ended, id_of, ref_of, state_name, status_of
+from gridjobs.backends.google_batch.status import has_ended, id_of, is_sealed, ref_of, state_name, status_of
+from gridjobs.launch.script import CONTAINER_CODES
 from gridjobs.model.errors import AuthError, GridError, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
@@ -59,7 +60,8 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
 
     def render(self, job: Submission) -> dict[str, Any]:
         options = Options(**job.options)
-        return {"job_id": options.job_id or names.job_id(job), "job": render_job(job, options, self._owner)}
+        document = render_job(job, options, self._owner, self.settings.defaults.get("workdir", self.settings.workdir))
+        return {"job_id": options.job_id or names.job_id(job), "job": document}
 
     async def max_array_size(self) -> int:
         return MAX_TASKS
@@ -92,7 +94,8 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
 
         def note(job: Any) -> None:
             if job is not None and self._is_ours(job) and state_name(job) != _DELETING:
-                found[job.labels.get(names.KEY_LABEL, "")] = Found(ref_of(job), job.labels.get(names.SPEC_LABEL, ""))
+                token, fingerprint = (job.labels.get(name, "") for name in (names.KEY_LABEL, names.SPEC_LABEL))
+                found[token] = Found(ref_of(job), fingerprint, is_sealed(job))
 
         async def by_label(start: int) -> None:
             keys = (labelled(names.KEY_LABEL, job.token) for job in jobs[start : start + _KEYS_IN_A_FILTER])
@@ -192,11 +195,15 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
     async def tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
         return await self._logs.tail(*await self._logged(ref, element), size)
 
-    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
-        if ref.get("out") == "plain":
-            return b""
+    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes | None:
+        if ref.get("out") in ("plain", "none"):
+            return None
         ref, task = await self._logged(ref, element)
-        return await self._logs.results(ref, task or 0)
+        # With the seal, each rank's lines say whose they are, and any of them may tell of the failure.
+        return await self._logs.results(ref, task if ref.sealed else task or 0)
+
+    def is_scripts_code(self, ref: JobRef, code: int | None) -> bool:
+        return code not in CONTAINER_CODES and not ref.get("steps")
 
     async def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         conditions = [labelled(key, value) for key, value in names.legal_labels(wanted.labels or {}).items()]

@@ -60,6 +60,7 @@ class Logs:
         self._cached_bytes = 0
         self._locks: weakref.WeakValueDictionary[tuple[Kind, str], asyncio.Lock] = weakref.WeakValueDictionary()
         self._ended: dict[str, float] = {}
+        self._unclosed: dict[tuple[str, int | None], float] = {}
         self._live_arrays: dict[str, tuple[float, list[ElementStatus]]] = {}
 
     def note(self, uid: str, status: JobStatus) -> None:
@@ -69,8 +70,8 @@ class Logs:
             self._ended.setdefault(uid, self._complete_at(time.monotonic(), status.ended_at))
         elif status.elements:
             self._live_arrays[uid] = (time.monotonic(), list(status.elements.values()))
-        for known in (self._ended, self._live_arrays):
-            if len(known) > _REMEMBERED_JOBS:
+        for known in (self._ended, self._live_arrays, self._unclosed):
+            while len(known) > _REMEMBERED_JOBS:
                 del known[next(iter(known))]
 
     def _complete_at(self, seen_at: float, ended_at: datetime | None) -> float:
@@ -138,12 +139,24 @@ class Logs:
             if not self._cache[oldest]:
                 del self._cache[oldest]
 
-    async def results(self, ref: JobRef, task: int) -> bytes:
+    async def results(self, ref: JobRef, task: int | None) -> bytes:
         """Return only the lines that carry an ended task's result."""
+        uid = ref.get("uid")
+        self._forget_results(uid, self._unclosed.pop((uid, task), -math.inf))
         chunks = [await self.read(ref, task, None, ended=True, kind="results")]
         while chunks[-1].more:
             chunks.append(await self.read(ref, task, chunks[-1].cursor, ended=True, kind="results"))
-        return b"".join(chunk.data for chunk in chunks)
+        data = b"".join(chunk.data for chunk in chunks)
+        if ref.sealed and b" end] " not in data:
+            self._unclosed[uid, task] = time.monotonic()
+        return data
+
+    def _forget_results(self, uid: str, missed_at: float) -> None:
+        """A line that is later than `log_delay` may belong anywhere in what was read, so all is read once more."""
+        if (stretches := self._cache.get(("results", uid))) and stretches[0].read_at < missed_at:
+            self._cached_bytes -= sum(stretch.size for stretch in self._cache.pop(("results", uid)))
+            if uid in self._ended:
+                self._ended[uid] = time.monotonic()
 
     async def tail(self, ref: JobRef, task: int | None, size: int) -> bytes:
         await self._settled(ref.get("uid"), task)

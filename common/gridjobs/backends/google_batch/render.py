@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import posixpath
+from collections.abc import Iterable
 from datetime import timedelta
 from shlex import quote
 from typing import Any
@@ -28,9 +29,10 @@ _MAX_RUN = timedelta(days=14)
 _SCRIPTED = ("image", "args", "setup", "workdir", "array", "inputs", "outputs")
 
 
-def render_job(job: Submission, options: Options, owner: str | None) -> dict[str, Any]:
-    spec = job.spec
+def render_job(job: Submission, options: Options, owner: str | None, shared_workdir: str | None) -> dict[str, Any]:
     given = (options.job.get("task_groups") or [{}])[0]
+    job = _placed(job, options, given.get("task_spec", {}), shared_workdir)
+    spec = job.spec
     group = {**given, **_shape(spec, options)}
     group["task_spec"] = _task_spec(job, options, given.get("task_spec", {}), group.get("task_count_per_node"))
     labels = _labels(job, owner)
@@ -43,6 +45,23 @@ def render_job(job: Submission, options: Options, owner: str | None) -> dict[str
         document["priority"] = options.priority
     _check_limits(document)
     return document
+
+
+def _is_under(path: str, folders: Iterable[str]) -> bool:
+    return f"{path}/".startswith(tuple(f"{folder.rstrip('/')}/" for folder in folders))
+
+
+def _placed(job: Submission, options: Options, given: dict[str, Any], shared_workdir: str | None) -> Submission:
+    """A job has its machines to itself, so only under a mount can it meet another's files, or need `scratch`."""
+    spec, mounted = job.spec, [*options.mounts, *(volume.get("mount_path", "") for volume in given.get("volumes", ()))]
+    if not (spec.workdir and _is_under(spec.workdir, mounted)):
+        return job.without_scratch()
+    if spec.workdir == shared_workdir and not all(map(posixpath.isabs, (*spec.inputs, *spec.outputs))):
+        raise InvalidSpec(
+            f"All of this connection's tasks share {spec.workdir}, where they could overwrite each other's inputs and "
+            "outputs; use the setting scratch in place of workdir, so that each task gets its own folder"
+        )
+    return job
 
 
 def _labels(job: Submission, owner: str | None) -> dict[str, str]:
@@ -127,7 +146,8 @@ def _own_runnables(job: Submission, options: Options, given: dict[str, Any]) -> 
     return list(given["runnables"])
 
 
-def _stage(spec: JobSpec, options: Options, per_vm: int) -> Stage:
+def _stage(job: Submission, options: Options, per_vm: int) -> Stage:
+    spec = job.spec
     # Cloud Logging gets the two streams apart, which would lose their order.
     header = ["exec 2>&1"]
     if options.mpi:
@@ -135,6 +155,12 @@ def _stage(spec: JobSpec, options: Options, per_vm: int) -> Stage:
     if not spec.image and not spec.workdir:
         # Tasks that share a machine must not share their files.
         header.append('cd "$(mktemp -d)" || exit')
+    before, on_exit = list(files.copy_in(spec)), list(files.copy_out(spec))
+    if job.own_folder and (before or on_exit) and (spec.array or spec.ranks > 1) and not options.mpi:
+        # Each element or rank copies for itself, and would do so over files that another is using.
+        own = '"./${GRID_ARRAY_INDEX:-$GRID_RANK}"'
+        before.insert(0, f"mkdir -p {own} && cd {own} || exit {files.STAGING_CODE}")
+        on_exit.insert(0, f'[ "$grid_code" != 0 ] || cd {own} || grid_code={files.STAGING_CODE}')
     ranks = {
         "GRID_RANK": "$BATCH_TASK_INDEX",
         "GRID_NODE_RANK": f"${{BATCH_NODE_INDEX:-$((BATCH_TASK_INDEX / {per_vm}))}}",
@@ -143,19 +169,19 @@ def _stage(spec: JobSpec, options: Options, per_vm: int) -> Stage:
     }
     return Stage(
         header=header,
-        before=list(files.copy_in(spec)),
+        before=before,
         variables=ranks if spec.ranks > 1 else {},
         index="$BATCH_TASK_INDEX",
         index_is_position=True,
-        on_exit=list(files.copy_out(spec)),
+        on_exit=on_exit,
     )
 
 
 def _program(job: Submission, options: Options, mounted: list[str], per_vm: int) -> list[dict[str, Any]]:
     spec = job.spec
-    script = job_script(job, _stage(spec, options, per_vm))
+    script = job_script(job, _stage(job, options, per_vm))
     saved = posixpath.join(spec.workdir or "", job.variables.get("GRID_CHECKPOINT_DIR", ""))
-    if "GRID_CHECKPOINT_DIR" in job.variables and not saved.startswith(tuple(f"{p.rstrip('/')}/" for p in mounted)):
+    if "GRID_CHECKPOINT_DIR" in job.variables and not _is_under(posixpath.dirname(saved), mounted):
         raise InvalidSpec("A machine's disk goes with its job, so checkpoints need a dir under one of the mounts")
     if spec.image and options.mpi:
         raise InvalidSpec("mpirun starts its ranks on the machines over SSH, so the option mpi cannot have an image")

@@ -13,6 +13,7 @@ from google.cloud import batch_v1
 
 from gridjobs.backends.google_batch import names
 from gridjobs.backends.google_batch.files import STAGING_CODE
+from gridjobs.launch.closing import cut_line
 from gridjobs.model.handle import JobHandle, JobRef
 from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, Usage
 
@@ -49,12 +50,21 @@ def id_of(job: Any) -> str:
 
 
 def ref_of(job: Any) -> JobRef:
-    """`uid` tells this job from a later one with its id; `t`, its creation, bounds listings; `out` is what it logs."""
+    """`uid` tells this job from a later one with its id; `t`, its creation, bounds listings; `out` is what it logs.
+
+    `steps` says that it has more than one runnable that can fail.
+    """
     if job.logs_policy.destination != batch_v1.LogsPolicy.Destination.CLOUD_LOGGING:
         output = "none"
     else:
         output = "" if job.labels.get(names.KIND_LABEL) in ("script", "staged") else "plain"
-    return JobRef(id_of(job)).having(uid=job.uid, t=str(job.create_time.seconds), out=output)
+    steps = sum(not runnable.HasField("barrier") for runnable in job.task_groups[0].task_spec.runnables) > 1
+    return JobRef(id_of(job)).having(uid=job.uid, t=str(job.create_time.seconds), out=output, steps="1" * steps)
+
+
+def is_sealed(job: Any) -> bool:
+    line, runnables = cut_line(job.labels.get(names.KEY_LABEL, "")), job.task_groups[0].task_spec.runnables
+    return any(line in text for runnable in runnables for text in (runnable.script.text, *runnable.container.commands))
 
 
 def _time(stamp: Any) -> datetime | None:

@@ -12,10 +12,11 @@ from gridjobs.backends.tes import keys
 from gridjobs.backends.tes.api import MAX_PAGE_SIZE, Api, Task
 from gridjobs.backends.tes.document import Options
 from gridjobs.backends.tes.nodes import capacity_of, why_queued
-from gridjobs.backends.tes.output import read_output
-from gridjobs.backends.tes.render import OWNER_TAG, SPEC_TAG, render_task
+from gridjobs.backends.tes.output import kept_output, read_output
+from gridjobs.backends.tes.render import OWNER_TAG, SPEC_TAG, is_sealed, render_task
 from gridjobs.backends.tes.settings import TesSettings
 from gridjobs.backends.tes.status import complaints, read_time, state_name, state_of, status_of, tags_of
+from gridjobs.launch.script import CONTAINER_CODES
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import AuthError, GridError, Rejected, Unavailable
 from gridjobs.model.filters import JobFilter
@@ -78,7 +79,10 @@ class TesBackend(Backend[TesSettings]):
 
     async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
         tasks = await self._keys.settle({job.token for job in jobs})
-        return {token: Found(JobRef(task["id"]), tags_of(task).get(SPEC_TAG, "")) for token, task in tasks.items()}
+        return {
+            token: Found(JobRef(task["id"]), tags_of(task).get(SPEC_TAG, ""), is_sealed(task))
+            for token, task in tasks.items()
+        }
 
     async def status(self, refs: Sequence[JobRef]) -> Mapping[JobRef, JobStatus | GridError]:
         listed = await self._listed({ref.id for ref in refs if ref.token})
@@ -126,6 +130,13 @@ class TesBackend(Backend[TesSettings]):
 
     async def read(self, ref: JobRef, element: int | None, cursor: str | None, *, ended: bool) -> Chunk:
         return read_output(await self._api.get(ref.id, "FULL") or {}, cursor, ended=ended)
+
+    async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes | None:
+        task = await self._api.get(ref.id, "FULL")
+        return b"" if task is None else kept_output(task)
+
+    def is_scripts_code(self, ref: JobRef, code: int | None) -> bool:
+        return code not in CONTAINER_CODES
 
     async def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         labels = wanted.labels or {}

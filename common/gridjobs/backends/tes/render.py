@@ -21,6 +21,8 @@ OWNER_TAG = "gridjobs_owner"
 GB = 2**30
 _MAX_CONTENT_BYTES = 128 * 1024
 _SCRIPTS = "/gridjobs/scripts"
+# Its name tells a script with the seal from an earlier release's `job`, also in a listing.
+_SEALED = "sealed"
 _WORK = "/gridjobs/work"
 _DEADLINE = "/gridjobs/clock/deadline"
 
@@ -38,7 +40,7 @@ def render_task(job: Submission, owner: str) -> Task:
         task["resources"] = resources
     _extend(task, "volumes", options.volumes)
     if spec.has_program:
-        _add_program(task, job)
+        _add_program(task, job.without_scratch())
     else:
         _fit_executors(task, job)
     return task
@@ -101,9 +103,15 @@ def _add_program(task: Task, job: Submission) -> None:
     saved = posixpath.join(job.spec.workdir or "", job.variables.get("GRID_CHECKPOINT_DIR", "/"))
     if not saved.startswith("/"):
         raise InvalidSpec("A task's files go with it, so checkpoints need an absolute dir that the server mounts")
-    # The server keeps the two streams apart, which would lose their order.
-    script = job_script(replace(job, spec=spec), Stage(header=["exec 2>&1"], kill_after=_seconds(spec)))
-    task["executors"] = [{"image": spec.image, "command": _add_script(task, "job", script)}]
+    # The server keeps the two streams apart, which would lose their order. That leaves stderr free for a copy of the
+    # closing line, out of reach of the program's bytes: Funnel drops a stream's tail if it is not UTF-8.
+    stage = Stage(header=["exec 7>&2 2>&1"], before=["exec 7>&-"], on_close=["grid_say >&7"], kill_after=_seconds(spec))
+    script = job_script(replace(job, spec=spec), stage)
+    task["executors"] = [{"image": spec.image, "command": _add_script(task, _SEALED, script)}]
+
+
+def is_sealed(task: Task) -> bool:
+    return any(f"{_SCRIPTS}/{_SEALED}" in (executor.get("command") or ()) for executor in task.get("executors") or ())
 
 
 def _fit_executors(task: Task, job: Submission) -> None:

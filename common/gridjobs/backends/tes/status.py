@@ -112,7 +112,7 @@ def _failure(task: Task) -> dict[str, Any]:
 
 def _was_timed(task: Task) -> bool:
     streams = (log.get(name) or "" for log in executor_logs(task) for name in ("stdout", "stderr"))
-    return any(TIME_LIMIT_MARK in text for text in streams)
+    return any(TIME_LIMIT_MARK in text or f" end] code={TIME_LIMIT_CODE} late " in text for text in streams)
 
 
 def status_of(task: Task, handle: JobHandle, waiting_for: str = "") -> JobStatus:
