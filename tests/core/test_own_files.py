@@ -1,6 +1,7 @@
 """A task gets its own files or an error, with real processes on local://."""
 
 import asyncio
+import errno
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 import gridjobs
 from gridjobs import InvalidSpec, JobFailed, JobSpec, Rejected
+from gridjobs.hosts.local import open_new
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
@@ -125,6 +127,24 @@ async def test_what_counts_as_a_conflict_in_a_shared_folder(site):
         assert (len(await cluster.jobs()), (site.work / "reads.txt").read_text()) == (1, "one")
         for fields in allowed:
             await cluster.submit(JobSpec(command="true", **fields))
+
+
+@pytest.mark.parametrize("trouble", [errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS])
+async def test_only_a_task_that_may_not_write_its_hold_goes_on_without_one(site, monkeypatch, caplog, trouble):
+    def open_unless_a_hold(path, mode):
+        if FOLDER in str(path):
+            raise OSError(trouble, os.strerror(trouble))
+        return open_new(path, mode)
+
+    monkeypatch.setattr("gridjobs.hosts.local.open_new", open_unless_a_hold)
+    async with site.connect() as cluster:
+        if trouble in (errno.EACCES, errno.EROFS):
+            await cluster.submit(site.calls("liver"))
+            assert "Nothing keeps other tasks" in caplog.text
+        else:
+            with pytest.raises(Rejected, match=os.strerror(trouble)):
+                await cluster.submit(site.calls("liver"))
+            assert (await cluster.jobs(), (site.work / "reads.txt").exists()) == ([], False)
 
 
 async def test_a_hold_lasts_until_the_outputs_are_fetched_or_the_job_has_failed(site):

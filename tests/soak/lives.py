@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import gridjobs
 import gridjobs.session
-from benchmarks.soak_worker import work
 from gridjobs.model.errors import GridError
+from tests.soak.work import work
 from tests.support.common import eventually
 
 _FORKS = multiprocessing.get_context("forkserver")

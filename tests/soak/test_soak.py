@@ -1,28 +1,43 @@
-"""A short run of `make soak`."""
+"""Short runs of `make soak`."""
 
 import pytest
 
-from benchmarks.soak import soak
-from tests.support.slurm import slurm_lab
-from tests.support.sshd import sshd
+from benchmarks.soak.run import soak
+from benchmarks.soak.site import soak_lab
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2000)]
+_FAULTS = {
+    *("worker killed", "slurmctld restarted", "slurmdbd restarted", "sshd restarted", "proxy: drop_reply"),
+    *("link cut", "link frozen", "second job under a key", "disk full", "disk out of inodes", "id came round"),
+    *("file showed late", "several processes on one key"),
+}
 
 
 @pytest.fixture(scope="module")
-def site():
+def lab():
     # Not the shared lab, as its daemons are restarted.
-    with slurm_lab() as lab, sshd(lab) as ssh:
-        yield lab, ssh
+    with soak_lab(ids=120) as lab:
+        yield lab
 
 
-def test_the_promises_hold_under_faults(site):
-    found = soak(*site, jobs=40, strikes=4)
-    assert (found.duplicates, found.orphans, found.wrong_verdicts) == ([], [], [])
-    assert {"worker killed", "slurmctld restarted", "slurmdbd restarted", "sshd restarted"} <= found.faults.keys()
+def test_the_promises_hold_under_faults(lab):
+    found = soak(lab, jobs=150, kills=4, at_once=35)
+    assert found.broken == []
+    assert found.clean, found.told
+    assert (+found.faults).keys() >= _FAULTS
 
 
-def test_the_check_fails_without_the_look_up_by_key(site):
-    found = soak(*site, jobs=8, strikes=0, look_up=False, fault_rate=0)
-    assert found.duplicates
-    assert found.orphans
+@pytest.mark.parametrize(
+    ("safeguard", "harm", "victim"),
+    [
+        ("look-up", "double_runs", "(no files"),
+        ("whole", "wrong_verdicts", "(large"),
+        ("claim", "double_runs", ""),
+        ("identity", "wrong_data", "(same log"),
+        ("closing", "broken", "(plain"),
+    ],
+)
+def test_the_check_fails_without_a_safeguard(lab, safeguard, harm, victim):
+    found = soak(lab, jobs=35 if safeguard == "closing" else 13, kills=0, without=safeguard)
+    assert [line for line in getattr(found, harm) if victim in line], found
+    assert not found.clean

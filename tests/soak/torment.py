@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 import psutil
 
-from benchmarks.soak_check import Findings, check, new_folder, new_task
+from tests.soak.check import Findings, check, new_folder, new_task
 from tests.soak.lives import Fate, Worker
 from tests.soak.sites import NAME
 from tests.support.common import eventually

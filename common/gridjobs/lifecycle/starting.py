@@ -154,7 +154,9 @@ async def submit(task: Task, ledger: Ledger, job: Job, reporter: Reporter) -> Gr
     except GridError as error:
         if not error.maybe_done:
             job.sent_at = None
-        passing = isinstance(error, NoRoom) or (isinstance(error, Unavailable | AuthError) and proven and not elsewhere)
+        # A submit that was taken up again has had only the short patience. Its next try is a first one, with all of it.
+        may_wait = (proven or not first) and not elsewhere
+        passing = isinstance(error, NoRoom) or (isinstance(error, Unavailable | AuthError) and may_wait)
         if error.maybe_done or passing:
             _start_queue_clock(job)
             _put_off(job, error, cluster._settings.poll_interval or cluster._backend.poll_interval, reporter)

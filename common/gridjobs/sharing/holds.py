@@ -12,6 +12,7 @@ import json
 import logging
 import posixpath
 import random
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
@@ -35,6 +36,7 @@ ADVICE = "Use the connection's setting `scratch` in place of a shared workdir, s
 _DAY = 86400
 _OUTPUTS = (OUTPUT, FILE_OR_FOLDER)
 _SHORTEST_SILENCE = 10
+_FORBIDDEN = re.compile(r"permission denied|not permitted|read-only file system", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ class Hold:
                 await board.write(name.text, json.dumps(entry.files))
         except Rejected as error:
             await self.withdraw()
+            # A disk that is full may have room again by the time the inputs are copied, over those of a rival.
+            if not _FORBIDDEN.search(str(error)):
+                raise Rejected(f"{error}. Nothing was copied or submitted, as the task cannot hold its files") from None
             log.warning("Nothing keeps other tasks from this one's files in %s. %s. %s", board.workdir, error, ADVICE)
         except BaseException:
             self._posted = False

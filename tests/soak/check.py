@@ -1,4 +1,4 @@
-"""A soak's tasks, and the check of what became of them.
+"""The tasks of the other backends' soaks, and the check of what became of them.
 
 The check reads what the jobs themselves and the cluster recorded. Of ours it takes only the verdicts that it judges.
 """

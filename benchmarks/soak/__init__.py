@@ -1,0 +1,1 @@
+"""Keyed jobs on real Slurm while everything around them breaks. docs/performance.md describes the method."""
