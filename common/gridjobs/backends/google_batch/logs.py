@@ -9,6 +9,7 @@ import weakref
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from gridjobs.backend import Chunk
 from gridjobs.backends.google_batch.client import Client
@@ -70,7 +71,8 @@ class Logs:
             self._ended.setdefault(uid, self._complete_at(time.monotonic(), status.ended_at))
         elif status.elements:
             self._live_arrays[uid] = (time.monotonic(), list(status.elements.values()))
-        for known in (self._ended, self._live_arrays, self._unclosed):
+        tables: list[dict[Any, Any]] = [self._ended, self._live_arrays, self._unclosed]
+        for known in tables:
             while len(known) > _REMEMBERED_JOBS:
                 del known[next(iter(known))]
 
