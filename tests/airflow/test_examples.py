@@ -48,6 +48,13 @@ def test_slurm_script(scene):
 
 
 @scenario()
+def test_samples(scene):
+    scene.airflow.add_connection("samples", "local://", scratch=str(scene.folder / "scratch"))
+    run = scene.airflow.trigger("samples", folder=str(scene.folder)).wait()
+    assert run.task("report").xcom() == {"liver": "GATTACA", "lung": "CATTAG"}
+
+
+@scenario()
 def test_submit_then_sense(scene):
     run = scene.airflow.trigger("submit_then_sense").wait()
     assert run.task("submit").xcom()["state"] == "queued"
@@ -65,7 +72,7 @@ def test_a_functions_value_comes_back_from_slurm_over_an_airflow_ssh_connection(
         host_key=server.host_key,
         conn_timeout=10,
         ssh_config=server.settings["ssh_config"],
-        workdir=str(scene.folder),
+        scratch=str(scene.folder),
         poll_interval=2,
     )
     run = scene.airflow.trigger("python_function").wait()
