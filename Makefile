@@ -6,7 +6,7 @@ MAIN := $(VENVS)/main/bin
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 ON_OLDEST_PREFECT := flow_retry or encloses or stored_record or (deferred_run_holds and local)
 SUITES := engines slurm rest
-QUICK := core local ai
+QUICK := lifecycle backends/local backends/ai
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going --jobs --output-sync
 export UV_SYSTEM_CERTS := 1
 # The tests start hundreds of Pythons, which would each compile our source anew.
@@ -26,11 +26,11 @@ suite-engines:
 	$(VENVS)/prefect/bin/pytest tests/prefect
 
 suite-slurm:
-	$(MAIN)/pytest tests/slurm tests/soak tests/deepsquare
+	$(MAIN)/pytest tests/backends/slurm tests/soak tests/backends/deepsquare
 	$(MAIN)/pytest tests/prefect -k "$(ON_OLDEST_PREFECT)"
 
 suite-rest:
-	$(MAIN)/pytest $(addprefix --ignore tests/,airflow prefect slurm soak deepsquare)
+	$(MAIN)/pytest $(addprefix --ignore tests/,airflow prefect backends/slurm soak backends/deepsquare)
 
 test-quick: $(VENVS)/main/.ready
 	$(SIDE_BY_SIDE) $(addprefix quick-,$(QUICK) others)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.metadata import version
 from typing import Any
 
-from airflow_provider_grid.forms import connection_types
+from airflow_provider_grid.connections.forms import connection_types
 
 
 def _option(kind: str, default: str, description: str) -> dict[str, Any]:

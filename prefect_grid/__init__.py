@@ -17,7 +17,7 @@ from prefect_grid.tasks import (
     submit_job,
     wait_for_job,
 )
-from prefect_grid.worker import GridWorker
+from prefect_grid.worker.grid_worker import GridWorker
 
 __all__ = [
     "ClusterBlock",

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from prefect.blocks.core import Block
 from pydantic import ValidationError, create_model
 
-from gridjobs import registry
-from gridjobs.blocking import BlockingCluster
-from gridjobs.cluster import Cluster
+from gridjobs.backend import registry
+from gridjobs.backend.settings import Settings
+from gridjobs.client.blocking import BlockingCluster
+from gridjobs.client.cluster import Cluster
 from gridjobs.model.errors import InvalidSettings
 from gridjobs.model.validation import describe
-from gridjobs.settings import Settings
 
 # Prefect adds these when it serializes a block.
 _PREFECTS_OWN = ("block_type_slug", "_block_document_id", "_block_document_name", "_is_anonymous")

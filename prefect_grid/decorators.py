@@ -10,16 +10,16 @@ from typing import Any, ParamSpec, TypeVar, overload
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
+from gridjobs.backend.registry import DEFAULT_URL
 from gridjobs.launch.function import check_function, function_spec, value_of
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.validation import suggest
-from gridjobs.registry import DEFAULT_URL
-from prefect_grid import jobs
-from prefect_grid.calls import awaiting, blocking
-from prefect_grid.clusters import Targets, by_name
-from prefect_grid.task_type import JobTask
+from prefect_grid.runtime import jobs
+from prefect_grid.runtime.calls import awaiting, blocking
+from prefect_grid.runtime.clusters import ClustersOrBlocks, by_name
+from prefect_grid.runtime.task_type import JobTask
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,7 +39,7 @@ def grid_task(function: Callable[P, R], /) -> Task[P, R]: ...
 
 @overload
 def grid_task(
-    *, on: Targets = ..., python: str | Sequence[str] | None = ..., as_array: bool = ..., **keywords: Any
+    *, on: ClustersOrBlocks = ..., python: str | Sequence[str] | None = ..., as_array: bool = ..., **keywords: Any
 ) -> Callable[[Callable[..., Any]], Task[..., Any]]: ...
 
 
@@ -47,7 +47,7 @@ def grid_task(
     function: Callable[..., Any] | None = None,
     /,
     *,
-    on: Targets = DEFAULT_URL,
+    on: ClustersOrBlocks = DEFAULT_URL,
     python: str | Sequence[str] | None = None,
     as_array: bool = False,
     **keywords: Any,

@@ -10,15 +10,15 @@ from prefect.cache_policies import NO_CACHE
 from gridjobs.model.handle import JobHandle
 from gridjobs.model.identity import digest
 from gridjobs.placement.planner import opened
-from prefect_grid.calls import Call, awaiting, blocking
-from prefect_grid.clusters import Target, name_of
-from prefect_grid.matching import Wish
+from prefect_grid.runtime.calls import Call, awaiting, blocking
+from prefect_grid.runtime.clusters import ClusterOrBlock, name_of
+from prefect_grid.runtime.matching import Wish
 
 __all__ = ["atop_up_job", "top_up_job"]
 
 
 async def _top_up(
-    call: Call, handle: JobHandle | str, credits: Decimal | int | str, on: Target, key: str | None
+    call: Call, handle: JobHandle | str, credits: Decimal | int | str, on: ClusterOrBlock, key: str | None
 ) -> None:
     handle, name, root = JobHandle.parse(handle), name_of(on), call.caller.root_id
     async with opened({name: await call.cluster(on)}) as clusters:
@@ -31,14 +31,16 @@ async def _top_up(
 
 
 @task(cache_policy=NO_CACHE)
-def top_up_job(handle: JobHandle | str, credits: Decimal | int | str, on: Target, key: str | None = None) -> None:
+def top_up_job(
+    handle: JobHandle | str, credits: Decimal | int | str, on: ClusterOrBlock, key: str | None = None
+) -> None:
     """Add credits to a job. A retry of the task or of its flow does not pay again, nor does the same `key`."""
     blocking(lambda call: _top_up(call, handle, credits, on, key))
 
 
 @task(cache_policy=NO_CACHE)
 async def atop_up_job(
-    handle: JobHandle | str, credits: Decimal | int | str, on: Target, key: str | None = None
+    handle: JobHandle | str, credits: Decimal | int | str, on: ClusterOrBlock, key: str | None = None
 ) -> None:
     """`top_up_job` for async flows."""
     await awaiting(lambda call: _top_up(call, handle, credits, on, key))

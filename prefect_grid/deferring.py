@@ -10,7 +10,8 @@ from typing import Any
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Scheduled
 
-from gridjobs.aio import finish
+from gridjobs.backend.registry import DEFAULT_URL
+from gridjobs.concurrency.tasks import finish
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import now
 from gridjobs.lifecycle.run import Run
@@ -21,12 +22,12 @@ from gridjobs.model.outcome import Outcome
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobState
 from gridjobs.model.units import parse_seconds
-from gridjobs.registry import DEFAULT_URL
-from prefect_grid import jobs, states
-from prefect_grid.artifacts import ArtifactReporter
-from prefect_grid.calls import Call, awaiting, blocking, leave
-from prefect_grid.clusters import Targets
-from prefect_grid.records import Document
+from prefect_grid.runtime import jobs
+from prefect_grid.runtime.calls import Call, awaiting, blocking, leave
+from prefect_grid.runtime.clusters import ClustersOrBlocks
+from prefect_grid.server import states
+from prefect_grid.server.artifacts import ArtifactReporter
+from prefect_grid.server.records import Document
 
 _LIVE = tuple(state for state in JobState if not state.ended)
 # For copying new output to the log, each time the run wakes.
@@ -109,7 +110,7 @@ def _check_is_the_same(call: Call, document: Document) -> None:
             )
 
 
-async def _run(call: Call, spec: JobSpec, on: Targets, check_every: object, options: RunOptions) -> Outcome:
+async def _run(call: Call, spec: JobSpec, on: ClustersOrBlocks, check_every: object, options: RunOptions) -> Outcome:
     caller = call.caller
     try:
         seconds = parse_seconds(check_every)
@@ -139,7 +140,7 @@ async def _run(call: Call, spec: JobSpec, on: Targets, check_every: object, opti
 
 
 def run_job_deferred(
-    spec: JobSpec, on: Targets = DEFAULT_URL, *, check_every: float | str | timedelta = "5m", **options: Any
+    spec: JobSpec, on: ClustersOrBlocks = DEFAULT_URL, *, check_every: float | str | timedelta = "5m", **options: Any
 ) -> Outcome:
     """Like `run_job`, but a deployed flow holds no process while the job runs. Call it from the flow's body.
 
@@ -149,7 +150,7 @@ def run_job_deferred(
 
 
 async def arun_job_deferred(
-    spec: JobSpec, on: Targets = DEFAULT_URL, *, check_every: float | str | timedelta = "5m", **options: Any
+    spec: JobSpec, on: ClustersOrBlocks = DEFAULT_URL, *, check_every: float | str | timedelta = "5m", **options: Any
 ) -> Outcome:
     """`run_job_deferred` for async flows."""
     return await awaiting(lambda call: _run(call, spec, on, check_every, RunOptions(**options)))

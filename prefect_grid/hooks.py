@@ -9,21 +9,21 @@ from uuid import UUID
 from prefect.client.schemas.objects import FlowRun
 from prefect.logging.loggers import flow_run_logger
 
-from gridjobs.aio import each
-from gridjobs.blocking import block_on
-from gridjobs.cluster import Cluster
+from gridjobs.client.blocking import block_on
+from gridjobs.client.cluster import Cluster
+from gridjobs.concurrency.tasks import each
 from gridjobs.lifecycle import stopping
-from gridjobs.lifecycle.record import Job
+from gridjobs.lifecycle.record import JobEntry
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.model.errors import GridError
-from prefect_grid.clusters import reached
-from prefect_grid.records import TASK, Document
-from prefect_grid.server import Server
+from prefect_grid.runtime.clusters import reached
+from prefect_grid.server.api import Server
+from prefect_grid.server.records import TASK, Document
 
 _PATIENCE = 60
 
 
-def listed(jobs: Iterable[Job]) -> str:
+def listed(jobs: Iterable[JobEntry]) -> str:
     """Name the jobs that may exist, or return ""."""
     ids: dict[str, list[str]] = {}
     for job in jobs:

@@ -5,21 +5,21 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
+from gridjobs.backend.registry import DEFAULT_URL
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.model.handle import JobHandle
 from gridjobs.model.outcome import Outcome
 from gridjobs.model.spec import JobSpec
-from gridjobs.registry import DEFAULT_URL
-from prefect_grid import jobs
-from prefect_grid.calls import awaiting, blocking
-from prefect_grid.clusters import Target, Targets
-from prefect_grid.task_type import task
+from prefect_grid.runtime import jobs
+from prefect_grid.runtime.calls import awaiting, blocking
+from prefect_grid.runtime.clusters import ClusterOrBlock, ClustersOrBlocks
+from prefect_grid.runtime.task_type import task
 
 Seconds = float | str | timedelta | None
 
 
 @task
-def run_job(spec: JobSpec, on: Targets = DEFAULT_URL, **options: Any) -> Outcome:
+def run_job(spec: JobSpec, on: ClustersOrBlocks = DEFAULT_URL, **options: Any) -> Outcome:
     """Run a job to its end and return the outcome; raise `JobFailed` unless it succeeded.
 
     `on` is a URL, a cluster block or a saved block's name, or a list or mapping of those. The `options` are those
@@ -29,25 +29,25 @@ def run_job(spec: JobSpec, on: Targets = DEFAULT_URL, **options: Any) -> Outcome
 
 
 @task
-async def arun_job(spec: JobSpec, on: Targets = DEFAULT_URL, **options: Any) -> Outcome:
+async def arun_job(spec: JobSpec, on: ClustersOrBlocks = DEFAULT_URL, **options: Any) -> Outcome:
     """`run_job` for async flows."""
     return await awaiting(lambda call: jobs.run(call, spec, on, RunOptions(**options)))
 
 
 @task
-def submit_job(spec: JobSpec, on: Target = DEFAULT_URL, key: str | None = None) -> JobHandle:
+def submit_job(spec: JobSpec, on: ClusterOrBlock = DEFAULT_URL, key: str | None = None) -> JobHandle:
     """Start a job and return its handle, without waiting for it."""
     return blocking(lambda call: jobs.submit(call, spec, on, key))
 
 
 @task
-async def asubmit_job(spec: JobSpec, on: Target = DEFAULT_URL, key: str | None = None) -> JobHandle:
+async def asubmit_job(spec: JobSpec, on: ClusterOrBlock = DEFAULT_URL, key: str | None = None) -> JobHandle:
     """`submit_job` for async flows."""
     return await awaiting(lambda call: jobs.submit(call, spec, on, key))
 
 
 @task
-def wait_for_job(handle: JobHandle | str, on: Target = DEFAULT_URL, timeout: Seconds = None) -> Outcome:
+def wait_for_job(handle: JobHandle | str, on: ClusterOrBlock = DEFAULT_URL, timeout: Seconds = None) -> Outcome:
     """Wait for a job's end and return the outcome; raise `JobFailed` unless it succeeded.
 
     After `timeout` this raises `TimeoutError` and leaves the job alone.
@@ -56,18 +56,18 @@ def wait_for_job(handle: JobHandle | str, on: Target = DEFAULT_URL, timeout: Sec
 
 
 @task
-async def await_for_job(handle: JobHandle | str, on: Target = DEFAULT_URL, timeout: Seconds = None) -> Outcome:
+async def await_for_job(handle: JobHandle | str, on: ClusterOrBlock = DEFAULT_URL, timeout: Seconds = None) -> Outcome:
     """`wait_for_job` for async flows."""
     return await awaiting(lambda call: jobs.wait(call, handle, on, timeout))
 
 
 @task
-def cancel_job(handle: JobHandle | str, on: Target = DEFAULT_URL) -> None:
+def cancel_job(handle: JobHandle | str, on: ClusterOrBlock = DEFAULT_URL) -> None:
     """Ask for a job to end. It is no error if it has ended already."""
     blocking(lambda call: jobs.cancel(call, handle, on))
 
 
 @task
-async def acancel_job(handle: JobHandle | str, on: Target = DEFAULT_URL) -> None:
+async def acancel_job(handle: JobHandle | str, on: ClusterOrBlock = DEFAULT_URL) -> None:
     """`cancel_job` for async flows."""
     await awaiting(lambda call: jobs.cancel(call, handle, on))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from airflow_provider_grid.forms import conn_type_of
+from airflow_provider_grid.connections.forms import conn_type_of
 from airflow_provider_grid.hooks.grid import GridHook
-from gridjobs import registry
+from gridjobs.backend import registry
 
 for _model in registry.installed():
     _name = conn_type_of(_model)

@@ -6,10 +6,10 @@ import asyncio
 
 from airflow.sdk import BaseHook
 
-from airflow_provider_grid.forms import GENERIC_TYPE
-from airflow_provider_grid.hooks.target import Target
-from gridjobs.blocking import BlockingCluster, block_on
-from gridjobs.cluster import Cluster
+from airflow_provider_grid.connections.address import ClusterAddress
+from airflow_provider_grid.connections.forms import GENERIC_TYPE
+from gridjobs.client.blocking import BlockingCluster, block_on
+from gridjobs.client.cluster import Cluster
 from gridjobs.model.errors import GridError
 
 _TEST_SECONDS = 30
@@ -29,16 +29,16 @@ class GridHook(BaseHook):
 
     def get_conn(self) -> BlockingCluster:
         """Return the cluster with blocking methods. Use it in a `with` block."""
-        return BlockingCluster(Target(self.conn_id).cluster())
+        return BlockingCluster(ClusterAddress(self.conn_id).cluster())
 
     async def aget_conn(self) -> Cluster:
         """Return the cluster with async methods. Use it in an `async with` block."""
-        return await Target(self.conn_id).acluster()
+        return await ClusterAddress(self.conn_id).acluster()
 
     def test_connection(self) -> tuple[bool, str]:
         """Check the settings, reach and sign-in, starting no job."""
         try:
-            return block_on(_diagnose(Target(self.conn_id).cluster()))
+            return block_on(_diagnose(ClusterAddress(self.conn_id).cluster()))
         except GridError as error:
             return False, str(error)
         except TimeoutError:

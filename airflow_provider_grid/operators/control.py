@@ -15,7 +15,7 @@ from gridjobs.model.validation import suggest
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from gridjobs.blocking import BlockingCluster
+    from gridjobs.client.blocking import BlockingCluster
 
 _ACTIONS = ("cancel", "hold", "release", "suspend", "resume", "requeue", "signal", "delete")
 
@@ -67,7 +67,7 @@ class GridJobControlOperator(BaseOperator):
 
     def execute(self, context: Context) -> str:
         from airflow_provider_grid.hooks import GridHook
-        from airflow_provider_grid.operators.execution import without_retries
+        from airflow_provider_grid.runtime.execution import without_retries
 
         with without_retries(), GridHook(self.conn_id).get_conn() as cluster:
             self._check_action()

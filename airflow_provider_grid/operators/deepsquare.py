@@ -114,7 +114,7 @@ class DeepSquareTopUpOperator(BaseOperator):
 
     def execute(self, context: Context) -> str:
         from airflow_provider_grid.hooks import GridHook
-        from airflow_provider_grid.operators.execution import without_retries
+        from airflow_provider_grid.runtime.execution import without_retries
 
         key = self.key
         if key is None and (ti := context.get("ti")):

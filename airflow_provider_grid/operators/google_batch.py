@@ -13,7 +13,7 @@ from gridjobs.model.spec import JobSpec, merge
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_provider_grid.hooks.target import Target
+    from airflow_provider_grid.connections.address import ClusterAddress
     from gridjobs import Outcome
 
 _DEFAULT_CONN_ID = "google_cloud_default"
@@ -80,15 +80,15 @@ class GoogleBatchJobOperator(GridJobOperator):
         if self.conn_id is not None and (project_id or region or gcp_conn_id not in (None, _DEFAULT_CONN_ID)):
             raise InvalidSpec(f"Task {self.task_id!r}: conn_id takes the place of project_id, region and gcp_conn_id")
 
-    def targets(self) -> list[Target]:
-        from airflow_provider_grid.hooks.target import Target
+    def targets(self) -> list[ClusterAddress]:
+        from airflow_provider_grid.connections.address import ClusterAddress
 
         settings = {"impersonation_chain": self.impersonation_chain, "poll_interval": self.polling_period_seconds}
         overrides: dict[str, Any] = {name: _plain(value) for name, value in settings.items() if value}
         if self.conn_id is not None:
-            return [Target(target.conn_id, overrides) for target in super().targets()]
+            return [ClusterAddress(target.conn_id, overrides) for target in super().targets()]
         self.check_conn_id()
-        return [Target(self.gcp_conn_id, {**overrides, "url": f"gcpbatch://{self.project_id}/{self.region}"})]
+        return [ClusterAddress(self.gcp_conn_id, {**overrides, "url": f"gcpbatch://{self.project_id}/{self.region}"})]
 
     def build_spec(self, fields: dict[str, Any], context: Context) -> JobSpec:
         from gridjobs.backends.google_batch.names import JOB_ID

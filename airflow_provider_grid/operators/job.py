@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from airflow.sdk import Context
 
-    from airflow_provider_grid.hooks.target import Target
+    from airflow_provider_grid.connections.address import ClusterAddress
     from gridjobs import Checkpoint, Outcome, Resubmit
 
 _NOT_TEMPLATED = ("secrets", "webhook", "resubmit", "checkpoint", "strategy")
@@ -129,17 +129,17 @@ class GridJobOperator(BaseOperator):
     def given(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[ClusterAddress]:
         """Return the clusters that the job may run on."""
-        from airflow_provider_grid.hooks.target import Target
+        from airflow_provider_grid.connections.address import ClusterAddress
 
         self.check_conn_id()
         if self.conn_id is None:
-            return [Target()]
+            return [ClusterAddress()]
         conn_ids = [self.conn_id] if isinstance(self.conn_id, str) else list(self.conn_id)
         if not conn_ids or not all(conn_ids) or len(set(conn_ids)) < len(conn_ids):
             raise InvalidSpec(f"conn_id must name a connection, or list different ones, and is {self.conn_id!r}")
-        return [Target(conn_id) for conn_id in conn_ids]
+        return [ClusterAddress(conn_id) for conn_id in conn_ids]
 
     def build_spec(self, fields: dict[str, Any], context: Context) -> JobSpec:
         """Return the job, from the spec fields as they are after templating and with their secrets read."""
@@ -169,19 +169,19 @@ class GridJobOperator(BaseOperator):
             raise InvalidSpec(f"{argument} {path} cannot be read as UTF-8 text: {error}") from None
 
     def execute(self, context: Context) -> Any:
-        from airflow_provider_grid.operators.execution import Execution
+        from airflow_provider_grid.runtime.execution import Execution
 
         return Execution(self, context).go_on()
 
     def execute_complete(self, context: Context, event: dict[str, Any] | None = None) -> Any:
-        from airflow_provider_grid.operators.execution import Execution
+        from airflow_provider_grid.runtime.execution import Execution
 
         return Execution(self, context).go_on(event)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         from airflow.sdk.exceptions import TaskDeferralError
 
-        from airflow_provider_grid.operators.execution import Execution
+        from airflow_provider_grid.runtime.execution import Execution
 
         try:
             return super().resume_execution(next_method, next_kwargs, context)

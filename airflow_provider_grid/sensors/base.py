@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
-    from gridjobs.blocking import BlockingCluster
+    from gridjobs.client.blocking import BlockingCluster
 
 
 class GridSensor(BaseSensorOperator):
@@ -39,7 +39,7 @@ class GridSensor(BaseSensorOperator):
     @contextlib.contextmanager
     def connected(self) -> Iterator[BlockingCluster]:
         from airflow_provider_grid.hooks import GridHook
-        from airflow_provider_grid.operators.execution import without_retries
+        from airflow_provider_grid.runtime.execution import without_retries
 
         try:
             with without_retries(), GridHook(self.conn_id).get_conn() as cluster:
@@ -58,14 +58,14 @@ class GridSensor(BaseSensorOperator):
             return PokeReturnValue(False)
 
     def execute(self, context: Context) -> Any:
-        from airflow_provider_grid.hooks.target import Target
-        from airflow_provider_grid.operators.execution import check_may_defer, without_retries
-        from gridjobs import registry
+        from airflow_provider_grid.connections.address import ClusterAddress
+        from airflow_provider_grid.runtime.execution import check_may_defer, without_retries
+        from gridjobs.backend import registry
 
         if not self.deferrable or self.reschedule or registry.redirected():
             return super().execute(context)
         with without_retries():
-            check_may_defer(Target(self.conn_id).cluster(), self.executor)
+            check_may_defer(ClusterAddress(self.conn_id).cluster(), self.executor)
         if seen := self.poke(context):
             return seen.xcom_value
         with self.connected() as cluster:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
-    from gridjobs.blocking import BlockingCluster
+    from gridjobs.client.blocking import BlockingCluster
 
 _FIELDS = ("cpus", "memory", "gpus", "gpu_type", "tasks", "nodes", "partition")
 
@@ -62,10 +62,10 @@ class GridCapacitySensor(GridSensor):
         return PokeReturnValue(room >= self.jobs, room)
 
     def trigger(self, cluster: BlockingCluster) -> BaseTrigger:
-        from airflow_provider_grid.hooks.target import Target
+        from airflow_provider_grid.connections.address import ClusterAddress
         from airflow_provider_grid.triggers import GridCapacityTrigger
 
-        target, spec = Target(self.conn_id).to_dict(), self._spec(cluster).to_dict()
+        target, spec = ClusterAddress(self.conn_id).to_dict(), self._spec(cluster).to_dict()
         return GridCapacityTrigger(target=target, spec=spec, jobs=self.jobs, interval=max(self.poke_interval, 1))
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:

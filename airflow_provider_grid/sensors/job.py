@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
-    from gridjobs.blocking import BlockingCluster
+    from gridjobs.client.blocking import BlockingCluster
 
 
 class GridJobSensor(GridSensor):
@@ -54,11 +54,11 @@ class GridJobSensor(GridSensor):
         return self._judge(cluster, cluster.status(self.handle), context)
 
     def trigger(self, cluster: BlockingCluster) -> BaseTrigger:
-        from airflow_provider_grid.hooks.target import Target
+        from airflow_provider_grid.connections.address import ClusterAddress
         from airflow_provider_grid.triggers import GridJobTrigger
         from gridjobs.lifecycle.steps import Wait, Watched
 
-        target, handle = Target(self.conn_id), find_job(cluster, self.handle, self.job_id)
+        target, handle = ClusterAddress(self.conn_id), find_job(cluster, self.handle, self.job_id)
         job = Watched(cluster=target.name, handle=handle, wake_on=tuple(map(JobState, self.until)))
         return GridJobTrigger.of(Wait(jobs=(job,)), {target.name: target}, owned=False, secrets=self.secrets.values())
 
@@ -69,8 +69,8 @@ class GridJobSensor(GridSensor):
             return self._judge(cluster, news_of(event).statuses[0], context).xcom_value
 
     def _judge(self, cluster: BlockingCluster, status: JobStatus, context: Context) -> PokeReturnValue:
-        from airflow_provider_grid.hooks.secrets import read_secret
-        from gridjobs.blocking import block_on
+        from airflow_provider_grid.connections.secrets import read_secret
+        from gridjobs.client.blocking import block_on
         from gridjobs.lifecycle.report import Reporter
         from gridjobs.lifecycle.standalone import account_of
         from gridjobs.lifecycle.wording import happened

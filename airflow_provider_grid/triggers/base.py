@@ -15,7 +15,7 @@ from airflow.sdk.configuration import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow.utils.helpers import log_filename_template_renderer
 
-from airflow_provider_grid.runtime import off_loop
+from airflow_provider_grid.runtime.task import off_loop
 from gridjobs.lifecycle.record import check_version
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import asyncio
 
 from airflow.triggers.base import TriggerEvent
 
-from airflow_provider_grid.hooks.target import Target
+from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.triggers.base import GridTrigger
 from gridjobs.model.spec import JobSpec
 
@@ -15,7 +15,7 @@ class GridCapacityTrigger(GridTrigger):
     """Fires with `{"room": n}` once `jobs` jobs like `spec` could start on `target`; it asks every `interval`."""
 
     async def wait(self) -> TriggerEvent:
-        target, spec = Target(**self.arguments["target"]), JobSpec(**self.arguments["spec"])
+        target, spec = ClusterAddress(**self.arguments["target"]), JobSpec(**self.arguments["spec"])
         async with await self.patiently(f"use {target.name}", target.acluster) as cluster:
             while True:
                 capacity = await self.patiently(f"ask {target.name} what is free", cluster.capacity)

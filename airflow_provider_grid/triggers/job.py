@@ -11,13 +11,13 @@ from typing import Self
 
 from airflow.triggers.base import TriggerEvent
 
-from airflow_provider_grid.hooks.secrets import read_secret
-from airflow_provider_grid.hooks.target import Target
-from airflow_provider_grid.runtime import GIVEN_UP, TaskReporter, TaskView, off_loop
+from airflow_provider_grid.connections.address import ClusterAddress
+from airflow_provider_grid.connections.secrets import read_secret
+from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView, off_loop
 from airflow_provider_grid.triggers.base import GridTrigger
 from airflow_provider_grid.triggers.progress import Journal
-from gridjobs.aio import first_of, spawn
-from gridjobs.cluster import Cluster
+from gridjobs.client.cluster import Cluster
+from gridjobs.concurrency.tasks import first_of, spawn
 from gridjobs.lifecycle.steps import News, Wait
 from gridjobs.lifecycle.waiting import cancel_watched, watch
 
@@ -42,7 +42,7 @@ class GridJobTrigger(GridTrigger):
     _journal: Journal | None = None
 
     @classmethod
-    def of(cls, wait: Wait, targets: Mapping[str, Target], *, owned: bool, secrets: Iterable[str] = ()) -> Self:
+    def of(cls, wait: Wait, targets: Mapping[str, ClusterAddress], *, owned: bool, secrets: Iterable[str] = ()) -> Self:
         """`secrets` are the names of those to mask in the output. Jobs that are not `owned` are never cancelled."""
         used = {job.cluster: targets[job.cluster].to_dict() for job in wait.jobs}
         return cls(wait=wait.to_dict(), targets=used, owned=owned, secrets=sorted(set(secrets)))
@@ -52,7 +52,7 @@ class GridJobTrigger(GridTrigger):
         return TaskView(self.task_instance) if self.task_instance else None
 
     async def _cluster(self, name: str) -> Cluster:
-        return await Target(**self.arguments["targets"][name]).acluster()
+        return await ClusterAddress(**self.arguments["targets"][name]).acluster()
 
     async def _open(self, clusters: dict[str, Cluster]) -> None:
         for name in self.arguments["targets"].keys() - clusters.keys():

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
-from gridjobs import closings
+from gridjobs.client import closings
 from gridjobs.backends.slurm.backend import SlurmBackend
 from gridjobs.launch import seal
 from gridjobs.launch.result import MARK, TAIL_BYTES

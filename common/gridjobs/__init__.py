@@ -9,8 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gridjobs.blocking import BlockingCluster, connect_blocking
-    from gridjobs.cluster import Cluster, connect
+    from gridjobs.client.blocking import BlockingCluster, connect_blocking
+    from gridjobs.client.cluster import Cluster, connect
     from gridjobs.lifecycle.policy import Checkpoint, Resubmit
     from gridjobs.lifecycle.standalone import arun, run
     from gridjobs.model.capacity import Capacity, Estimate, Pool
@@ -67,8 +67,8 @@ __all__ = [
 ]
 
 _MODULES = {
-    "blocking": "BlockingCluster connect_blocking",
-    "cluster": "Cluster connect",
+    "client.blocking": "BlockingCluster connect_blocking",
+    "client.cluster": "Cluster connect",
     "lifecycle.policy": "Checkpoint Resubmit",
     "lifecycle.standalone": "arun run",
     "model.capacity": "Capacity Estimate Pool",

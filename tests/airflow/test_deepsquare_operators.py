@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 import gridjobs
 from airflow_provider_grid.operators import DeepSquareJobOperator, DeepSquareTopUpOperator
 from gridjobs import InvalidSpec
-from tests.deepsquare.helpers import chain_id, parked
+from tests.backends.deepsquare.helpers import chain_id, parked
 from tests.support.common import GOLDEN
 from tests.support.deepsquare_standin import DeepSquareStandIn
 

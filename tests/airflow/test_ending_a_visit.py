@@ -21,7 +21,7 @@ def visit(add_connection, tmp_path):
 def test_a_mark_while_submitting_cancels_the_job(visit, monkeypatch):
     from airflow.sdk.exceptions import AirflowFailException
 
-    monkeypatch.setattr("airflow_provider_grid.runtime.TaskView.state", lambda self: "failed")
+    monkeypatch.setattr("airflow_provider_grid.runtime.task.TaskView.state", lambda self: "failed")
     with pytest.raises(AirflowFailException, match="marked while"):
         visit().execute(context())
 
@@ -30,7 +30,7 @@ def test_a_retry_policy_that_forbids_the_retry_cancels_the_job(visit, monkeypatc
     from airflow.sdk import ExceptionRetryPolicy, RetryAction, RetryRule
     from airflow.sdk.exceptions import TaskDeferralError, TaskDeferred
 
-    monkeypatch.setattr("airflow_provider_grid.runtime.TaskView.state", lambda self: "running")
+    monkeypatch.setattr("airflow_provider_grid.runtime.task.TaskView.state", lambda self: "running")
     policy = ExceptionRetryPolicy(rules=[RetryRule(exception=TaskDeferralError, action=RetryAction.FAIL)])
     operator, values = visit(retries=3, retry_policy=policy), context()
     values["ti"].max_tries = 3

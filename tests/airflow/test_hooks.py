@@ -5,11 +5,12 @@ import pytest
 from airflow.sdk import Connection
 from airflow.sdk.log import mask_logs
 
-from airflow_provider_grid.forms import extra_names
+from airflow_provider_grid.connections.forms import extra_names
+from airflow_provider_grid.connections.secrets import read_secret
 from airflow_provider_grid.hooks import GridHook
-from airflow_provider_grid.hooks.secrets import read_secret
 from airflow_provider_grid.provider_info import get_provider_info
-from gridjobs import InvalidSettings, JobSpec, registry
+from gridjobs import InvalidSettings, JobSpec
+from gridjobs.backend import registry
 
 SSH, REST = "slurm+ssh://me@127.0.0.1", "slurm+http://me@127.0.0.1:1"
 

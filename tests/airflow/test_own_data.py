@@ -35,11 +35,11 @@ def deployed(add_connection, tmp_path, monkeypatch):
     from airflow.sdk.exceptions import TaskDeferred
 
     add_connection("here", f"local://{tmp_path}/state", scratch=str(tmp_path / "scratch"))
-    monkeypatch.setattr("airflow_provider_grid.runtime.TaskView.state", lambda self: "running")
+    monkeypatch.setattr("airflow_provider_grid.runtime.task.TaskView.state", lambda self: "running")
 
     def deployed(before, after):
         import gridjobs
-        from airflow_provider_grid.operators.execution import Execution
+        from airflow_provider_grid.runtime.execution import Execution
         from gridjobs.lifecycle.steps import News
 
         values = context()

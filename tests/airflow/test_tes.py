@@ -1,8 +1,8 @@
 import pytest
 
 from gridjobs import InvalidSettings, JobFailed
+from tests.backends.tes.helpers import document
 from tests.support.tes_standin import TesStandIn
-from tests.tes.helpers import document
 
 
 def operator(**arguments):

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from airflow.sdk.exceptions import TaskDeferred
 
-from airflow_provider_grid.hooks.target import Target
+from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.operators import GridJobOperator
 from airflow_provider_grid.sensors import GridCapacitySensor
 from airflow_provider_grid.triggers import GridJobTrigger, progress
@@ -35,7 +35,7 @@ async def fired(trigger):
 def test_the_stored_forms_are_as_released(fake_cluster):
     job = Watched(cluster="site", handle=JobHandle.parse("grid1:fake:1"))
     wait = Wait(jobs=(job,), deadline=datetime(2999, 1, 2, tzinfo=UTC))
-    targets = {"site": Target("site", {"poll_interval": 3}), "unused": Target("unused")}
+    targets = {"site": ClusterAddress("site", {"poll_interval": 3}), "unused": ClusterAddress("unused")}
     assert list(GridJobTrigger.of(wait, targets, owned=True, secrets=["var:hub"]).serialize()) == STORED["job"]
     sensor = GridCapacitySensor(task_id="room", conn_id="site", gpus=2, jobs=2, poke_interval=30)
     assert list(sensor.trigger(fake_cluster.connect_blocking()).serialize()) == STORED["capacity"]
@@ -51,7 +51,7 @@ async def test_released_triggers_still_run(fake_cluster):
 
 
 async def test_a_wait_with_no_job_yet_needs_no_connection_and_ends_on_time():
-    trigger = GridJobTrigger.of(Wait(until=datetime.now(UTC)), {"full": Target("undefined")}, owned=True)
+    trigger = GridJobTrigger.of(Wait(until=datetime.now(UTC)), {"full": ClusterAddress("undefined")}, owned=True)
     assert news_of(await fired(trigger)) == News()
 
 
@@ -128,7 +128,7 @@ async def test_a_connection_that_the_triggerer_cannot_read_is_waited_for(monkeyp
         if attempts:
             monkeypatch.setenv("AIRFLOW_CONN_LATE", '{"conn_type": "grid", "extra": {"url": "local://"}}')
         attempts.append(1)
-        return await Target("late").acluster()
+        return await ClusterAddress("late").acluster()
 
     assert repr(await trigger.patiently("connect", connect)) == "<Cluster local://>"
     assert len(attempts) == 2

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gridjobs
-from tests.local.helpers import until
+from tests.backends.local.helpers import until
 from tests.support.common import GOLDEN, eventually
 from tests.support.docs import blocks
 

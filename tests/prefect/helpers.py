@@ -12,8 +12,8 @@ from typing import NamedTuple
 import pytest
 
 from gridjobs.backends.local.settings import LocalSettings
-from gridjobs.blocking import BlockingCluster
-from gridjobs.cluster import Cluster
+from gridjobs.client.blocking import BlockingCluster
+from gridjobs.client.cluster import Cluster
 from gridjobs.model.identity import split_job_name
 from tests.support.common import eventually
 from tests.support.prefect import PATIENCE, QUIET

@@ -6,7 +6,8 @@ from prefect import flow
 from prefect.blocks.core import Block
 
 import prefect_grid
-from gridjobs import InvalidSettings, JobSpec, registry
+from gridjobs import InvalidSettings, JobSpec
+from gridjobs.backend import registry
 from prefect_grid import LocalCluster, SlurmCluster, run_job
 from tests.support.common import GOLDEN
 from tests.support.prefect import FlowRun

@@ -6,10 +6,10 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from gridjobs import Unavailable
-from gridjobs.cluster import Cluster
+from gridjobs.client.cluster import Cluster
 from prefect_grid import DeepSquareCluster, run_job
 from prefect_grid.deepsquare import atop_up_job, top_up_job
-from tests.deepsquare.helpers import chain_id, job, parked
+from tests.backends.deepsquare.helpers import chain_id, job, parked
 from tests.support.common import GOLDEN
 from tests.support.deepsquare_standin import DeepSquareStandIn
 

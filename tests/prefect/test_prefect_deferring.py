@@ -14,8 +14,8 @@ from gridjobs import InvalidSpec, JobFailed, JobSpec
 from gridjobs.lifecycle import run as lifecycle_run
 from gridjobs.lifecycle import waiting
 from prefect_grid import cancel_flow_jobs, run_job_deferred
-from prefect_grid.server import Server
-from prefect_grid.tending import TendedRun
+from prefect_grid.server.api import Server
+from prefect_grid.worker.run_and_job import RunAndJob
 from tests.support.docs import blocks, run_examples
 from tests.support.prefect import PATIENCE
 
@@ -59,7 +59,7 @@ def test_at_the_time_out_the_grid_worker_cancels_the_job_and_wakes_the_run(run, 
 
     async def keep():
         async with Server() as server:
-            keeping = TendedRun(server, uuid.UUID(run.id), logging.getLogger()).keep_while_deferred()
+            keeping = RunAndJob(server, uuid.UUID(run.id), logging.getLogger()).keep_while_deferred()
             await asyncio.wait_for(keeping, PATIENCE)
 
     with pytest.raises(Pause):

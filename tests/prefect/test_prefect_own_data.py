@@ -11,7 +11,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from gridjobs import JobSpec, Rejected
 from prefect_grid import LocalCluster, grid_task, run_job, submit_job
-from prefect_grid.records import TASK
+from prefect_grid.server.records import TASK
 from tests.prefect.helpers import SLURM, side_by_side
 from tests.support.common import GOLDEN, eventually
 from tests.support.prefect import PATIENCE, FlowRun

@@ -10,9 +10,10 @@ from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, tempor
 from gridjobs import GridError, JobSpec
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Record
-from prefect_grid import run_job, states
-from prefect_grid.matching import slot_for
-from prefect_grid.records import TASK, WORKER, Contents, Document
+from prefect_grid import run_job
+from prefect_grid.runtime.matching import slot_for
+from prefect_grid.server import states
+from prefect_grid.server.records import TASK, WORKER, Contents, Document
 from tests.support.common import GOLDEN
 from tests.support.proxy import FaultProxy
 

@@ -27,9 +27,9 @@ from prefect_grid import (
     submit_job,
     wait_for_job,
 )
-from prefect_grid.caller import Caller
-from prefect_grid.calls import Call
-from prefect_grid.scope import Hold
+from prefect_grid.runtime.caller import Caller
+from prefect_grid.runtime.calls import Call
+from prefect_grid.runtime.scope import Hold
 from tests.prefect.helpers import BOTH
 from tests.support.common import eventually
 from tests.support.docs import run_examples

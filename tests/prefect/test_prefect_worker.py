@@ -13,7 +13,7 @@ from prefect.settings import PREFECT_API_KEY, PREFECT_WORKER_QUERY_SECONDS, temp
 import gridjobs
 from gridjobs import JobHandle, JobSpec, Unsupported
 from prefect_grid import GridWorker, SlurmCluster
-from prefect_grid.job_variables import GridJobConfiguration, GridVariables
+from prefect_grid.worker.job_variables import GridJobConfiguration, GridVariables
 from tests.prefect.helpers import SLURM, Here, side_by_side, variables, without_runner
 from tests.support.common import GOLDEN, eventually
 from tests.support.prefect import PATIENCE, stop

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gridjobs
-import gridjobs.session
+import gridjobs.client.session
 from gridjobs.model.errors import GridError
 from tests.soak.work import work
 from tests.support.common import eventually
@@ -57,7 +57,7 @@ def _live(order, fate, log_path):
     backend = type(gridjobs.connect(order["url"], **order["settings"])._backend)
     # The pauses that suit real clusters would only slow the test.
     backend.settle_time, backend.output_interval = min(backend.settle_time, 0.1), 0.3
-    gridjobs.session._pause = lambda state: min(0.05 * state.attempt_number, 0.5)
+    gridjobs.client.session._pause = lambda state: min(0.05 * state.attempt_number, 0.5)
     for method in ("submit", "find", "status", "cancel"):
         _watch(backend, method, fate, logging.getLogger("soak"))
     asyncio.run(work(order))

@@ -5,7 +5,7 @@ import importlib
 
 import pydantic
 
-from gridjobs import registry
+from gridjobs.backend import registry
 
 for name in ("tests.soak.lives", "httpcore", "anyio._backends._asyncio"):
     importlib.import_module(name)

@@ -13,8 +13,8 @@ from eth_utils import keccak
 
 from gridjobs.backends.deepsquare import abi
 from gridjobs.backends.local.store import Layout, Store
-from tests.deepsquare.helpers import sends
-from tests.local.helpers import kill_dispatcher
+from tests.backends.deepsquare.helpers import sends
+from tests.backends.local.helpers import kill_dispatcher
 from tests.support.ai_standins import ModelArts, Octopus, OpenI, SCNet
 from tests.support.deepsquare_standin import DeepSquareStandIn, provider
 from tests.support.google_batch_standin import BatchStandIn

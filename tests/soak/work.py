@@ -5,7 +5,8 @@ from pathlib import Path
 import gridjobs
 from benchmarks.soak.switches import find_nothing
 from benchmarks.soak.worker import FileStore
-from gridjobs.aio import each
+from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency.tasks import each
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive

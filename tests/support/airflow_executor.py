@@ -7,8 +7,6 @@ from collections import Counter
 from airflow.executors import local_executor
 from airflow.sdk.execution_time import supervisor, task_runner  # noqa: F401
 
-import airflow_provider_grid.operators.execution
-import airflow_provider_grid.operators.slurm  # noqa: F401
 import gridjobs
 from gridjobs.lifecycle.steps import News, Wait
 from gridjobs.testing import FakeCluster

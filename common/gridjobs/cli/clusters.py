@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
-from gridjobs import registry
+from gridjobs.backend import registry
+from gridjobs.backend.settings import Settings
 from gridjobs.cli.files import read_text
 from gridjobs.cli.flags import flag
 from gridjobs.cli.pairs import pairs
-from gridjobs.cluster import Cluster
+from gridjobs.client.cluster import Cluster
 from gridjobs.model.errors import InvalidSettings
 from gridjobs.placement.planner import opened
-from gridjobs.settings import Settings
 
 URL_VARIABLE = "GRIDJOBS_ON"
 _flag = partial(flag, panel="Cluster")

@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
 from gridjobs.backend import Check
+from gridjobs.backend.settings import Settings
 from gridjobs.cli.clusters import Where
 from gridjobs.cli.flags import Json, flag
 from gridjobs.cli.progress import Progress
 from gridjobs.cli.terminal import Terminal, new_table, plain
-from gridjobs.cluster import Cluster
+from gridjobs.client.cluster import Cluster
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
@@ -21,7 +22,6 @@ from gridjobs.lifecycle.wording import usage_summary
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, InvalidSpec, Rejected, Unavailable, Unsupported
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobState
-from gridjobs.settings import Settings
 
 _STEP_SECONDS = 120
 _QUEUE_SECONDS = 300

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 import typer
 
-from gridjobs.aio import each
 from gridjobs.cli import exits
 from gridjobs.cli.clusters import Where
 from gridjobs.cli.flags import Json, Quiet, Words, flag
@@ -18,7 +17,8 @@ from gridjobs.cli.pairs import pairs
 from gridjobs.cli.progress import Progress
 from gridjobs.cli.tables import job_details, job_list
 from gridjobs.cli.terminal import Terminal
-from gridjobs.cluster import Cluster
+from gridjobs.client.cluster import Cluster
+from gridjobs.concurrency.tasks import each
 from gridjobs.lifecycle.standalone import account_of, observe
 from gridjobs.lifecycle.steps import Done
 from gridjobs.lifecycle.wording import happened, usage_summary

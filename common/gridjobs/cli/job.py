@@ -32,7 +32,7 @@ _python = partial(flag, panel="Python function")
 
 
 @dataclass(frozen=True)
-class Job:
+class JobFlags:
     words: Annotated[
         Words,
         typer.Argument(metavar="[SCRIPT [ARG]...] [-- COMMAND...]", help="A script on this machine, or a command."),

@@ -7,13 +7,13 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gridjobs.aio import finish
 from gridjobs.cli import exits
 from gridjobs.cli.clusters import Where
 from gridjobs.cli.flags import Json, Owning, Placing, Quiet
-from gridjobs.cli.job import Job
+from gridjobs.cli.job import JobFlags
 from gridjobs.cli.progress import Progress
 from gridjobs.cli.terminal import Terminal, plain
+from gridjobs.concurrency.tasks import finish
 from gridjobs.launch.function import value_of
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.run import Run
@@ -25,7 +25,7 @@ from gridjobs.model.status import JobState
 from gridjobs.placement import planner
 
 
-def _spec(job: Job, progress: Progress) -> JobSpec:
+def _spec(job: JobFlags, progress: Progress) -> JobSpec:
     spec = job.spec()
     if job.sheet and spec.array is not None:
         names = ", ".join(f"${name}" for name in next(iter((spec.array.rows or {}).values()), {}))
@@ -48,7 +48,7 @@ async def _see_through(task: Run, key: str | None, should_cancel: Callable[[], A
 async def run(
     terminal: Terminal,
     where: Where,
-    job: Job,
+    job: JobFlags,
     owning: Owning,
     placing: Placing,
     as_json: Json = False,
@@ -79,7 +79,7 @@ async def run(
 
 
 async def submit(
-    terminal: Terminal, where: Where, job: Job, placing: Placing, as_json: Json = False, quiet: Quiet = False
+    terminal: Terminal, where: Where, job: JobFlags, placing: Placing, as_json: Json = False, quiet: Quiet = False
 ) -> int:
     """Start a job, print its handle, and leave it running."""
     progress = Progress(terminal, quiet=quiet, as_json=as_json)
@@ -97,7 +97,7 @@ async def submit(
     return 0
 
 
-async def render(terminal: Terminal, where: Where, job: Job, as_json: Json = False) -> int:
+async def render(terminal: Terminal, where: Where, job: JobFlags, as_json: Json = False) -> int:
     """Show the request that would be sent, without sending anything."""
     spec = job.spec()
     async with where.one(job.default_name) as cluster:
@@ -124,7 +124,7 @@ def _set_apart(value: Any, path: str, texts: dict[str, str]) -> Any:
     return value
 
 
-async def place(terminal: Terminal, where: Where, job: Job, placing: Placing, as_json: Json = False) -> int:
+async def place(terminal: Terminal, where: Where, job: JobFlags, placing: Placing, as_json: Json = False) -> int:
     """Show which of several clusters would get a job, and why, without submitting it."""
     spec = job.spec()
     async with where.several(job.default_name) as clusters:

@@ -7,10 +7,11 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from gridjobs import closings, output
-from gridjobs.aio import each, first_of
+from gridjobs.client import closings, output
+from gridjobs.client.sharing import holds
+from gridjobs.concurrency.tasks import each, first_of
 from gridjobs.lifecycle import outputs, retry, verdict
-from gridjobs.lifecycle.record import Job, Record, now
+from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.starting import next_cluster
 from gridjobs.lifecycle.task import Task
@@ -19,14 +20,13 @@ from gridjobs.model.array import format_indices
 from gridjobs.model.errors import AuthError, GridError, Unavailable
 from gridjobs.model.identity import token_of
 from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
-from gridjobs.sharing import holds
 
 _RETRY_SECONDS = 30
 _RELEASE_SECONDS = 15
 _MOST_RESENDS = 3
 
 
-async def collect(task: Task, job: Job, reporter: Reporter) -> None:
+async def collect(task: Task, job: JobEntry, reporter: Reporter) -> None:
     """Read an ended job's result, and say how it ended. An outage puts that off, for five times `retry_for`."""
     assert job.status is not None
     cluster, trouble = task.cluster(job), None
@@ -52,7 +52,7 @@ async def collect(task: Task, job: Job, reporter: Reporter) -> None:
     await reporter.tell(job.cluster, job.status)
 
 
-async def fetch_outputs(task: Task, record: Record, job: Job, reporter: Reporter) -> bool:
+async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Reporter) -> bool:
     """Copy the outputs of a job that made its replica succeed. Return False if that must be tried again later."""
     assert job.status is not None
     ending, refs, jobs = record.ending_of(job), job.status.handle.refs, record.current
@@ -100,7 +100,7 @@ async def let_go(task: Task, record: Record) -> None:
     jobs = [job for job in record.jobs if job.ended and job.handle and job.handle.refs and job.cluster in task.clusters]
     latest = {(job.cluster, job.ending): job for job in jobs}.values()
 
-    async def release(job: Job) -> None:
+    async def release(job: JobEntry) -> None:
         assert job.handle is not None
         session, ref = task.clusters[job.cluster]._session, job.handle.refs[0]
         with contextlib.suppress(GridError):
@@ -112,7 +112,7 @@ async def let_go(task: Task, record: Record) -> None:
         await first_of(each(release, held), timeout=_RELEASE_SECONDS)
 
 
-def follow_up(task: Task, record: Record, job: Job, latest: verdict.Units, reporter: Reporter) -> None:
+def follow_up(task: Task, record: Record, job: JobEntry, latest: verdict.Units, reporter: Reporter) -> None:
     """Add the jobs that take over from an ended one, if any should."""
     status = job.status
     assert status is not None
@@ -141,21 +141,21 @@ def follow_up(task: Task, record: Record, job: Job, latest: verdict.Units, repor
         _try_again(task, record, job, remedy, items, reporter)
 
 
-def _will_not_run_there(job: Job, status: JobStatus) -> bool:
+def _will_not_run_there(job: JobEntry, status: JobStatus) -> bool:
     if job.stop == "queue_timeout":
         return status.state is JobState.CANCELLED
     return job.stop is None and job.handle is None
 
 
-def _successor(job: Job, **changes: Any) -> Job:
+def _successor(job: JobEntry, **changes: Any) -> JobEntry:
     kept = "replica attempt cluster indices changes avoid_nodes refused_by moves retries continues preemptions resends"
-    return Job(**{name: getattr(job, name) for name in kept.split()} | changes)
+    return JobEntry(**{name: getattr(job, name) for name in kept.split()} | changes)
 
 
 def _try_again(
     task: Task,
     record: Record,
-    job: Job,
+    job: JobEntry,
     remedy: retry.Remedy,
     items: dict[int | None, ElementStatus],
     reporter: Reporter,

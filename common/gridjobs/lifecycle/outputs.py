@@ -11,17 +11,17 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gridjobs import arrays, closings
-from gridjobs.aio import each
-from gridjobs.hosts import Host, staging
+from gridjobs.client import arrays, closings
+from gridjobs.client.session import Session
+from gridjobs.client.sharing import deliveries, holds
+from gridjobs.client.sharing.declared import is_named_like_a_file, sha256_of
+from gridjobs.client.sharing.deliveries import Delivery
+from gridjobs.concurrency.tasks import each
 from gridjobs.launch.closing import Closing, Stamp
 from gridjobs.model.errors import Rejected
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobState, JobStatus
-from gridjobs.session import Session
-from gridjobs.sharing import deliveries, holds
-from gridjobs.sharing.declared import is_named_like_a_file, sha256_of
-from gridjobs.sharing.deliveries import Delivery
+from gridjobs.transport.hosts import Host, staging
 
 _REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 # Of an array, what was left is told by those that ended last.

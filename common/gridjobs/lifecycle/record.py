@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gridjobs.aio import Batcher
+from gridjobs.concurrency.tasks import Batcher
 from gridjobs.model.array import parse_indices
 from gridjobs.model.errors import GridError
 from gridjobs.model.handle import JobHandle
@@ -77,7 +77,7 @@ class Ending(BaseModel):
     is_function: bool = False
 
 
-class Job(BaseModel):
+class JobEntry(BaseModel):
     """One attempt at one replica, or at some elements of its array."""
 
     model_config = ConfigDict(defer_build=True)
@@ -155,7 +155,7 @@ class Record(BaseModel):
     epoch: int = 0
     deadline: datetime | None = None
     plan: Plan | None = None
-    jobs: list[Job] = Field(default=[])
+    jobs: list[JobEntry] = Field(default=[])
     jobs_made: int = 0
     announced: list[int] = Field(default=[])
     endings: dict[str, Ending] = Field(default={})
@@ -179,15 +179,15 @@ class Record(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     @property
-    def current(self) -> list[Job]:
+    def current(self) -> list[JobEntry]:
         """The jobs since the task was last started over."""
         return [job for job in self.jobs if job.epoch == self.epoch]
 
-    def ending_of(self, job: Job) -> Ending:
+    def ending_of(self, job: JobEntry) -> Ending:
         return self.endings.get(job.ending or "") or Ending()
 
     @property
-    def open(self) -> list[Job]:
+    def open(self) -> list[JobEntry]:
         return [job for job in self.jobs if not job.closed]
 
 

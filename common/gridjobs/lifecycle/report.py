@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from gridjobs.client.masking import Mask
 from gridjobs.launch.function import traceback_in
-from gridjobs.masking import Mask
 from gridjobs.model.status import ElementStatus, JobStatus
 
 E = TypeVar("E", bound=ElementStatus)

@@ -9,7 +9,7 @@ from typing import Any
 
 from gridjobs.launch.script import CONTINUE_CODE
 from gridjobs.lifecycle.policy import Resubmit, RunOptions
-from gridjobs.lifecycle.record import Job
+from gridjobs.lifecycle.record import JobEntry
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import Cause, ElementStatus, JobState
 from gridjobs.model.units import Size, format_duration
@@ -34,7 +34,7 @@ def wants_to_continue(item: ElementStatus) -> bool:
     return item.cause is Cause.EXIT_CODE and item.exit_code == CONTINUE_CODE
 
 
-def remedy_for(job: Job, item: ElementStatus, spec: JobSpec, options: RunOptions) -> Remedy | None:
+def remedy_for(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOptions) -> Remedy | None:
     """Return how to run a failed job or element again, or None to let it fail. `spec` is as it ran."""
     if item.state is not JobState.FAILED:
         return None
@@ -46,13 +46,13 @@ def remedy_for(job: Job, item: ElementStatus, spec: JobSpec, options: RunOptions
     return None
 
 
-def lesson_of(job: Job, item: ElementStatus, spec: JobSpec, options: RunOptions) -> Remedy:
+def lesson_of(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOptions) -> Remedy:
     """Return how an engine's retry runs a failure again: always, and with what the failure has taught."""
     remedy = _by_cause(job, item, spec, options.resubmit) if options.resubmit else None
     return remedy or Remedy("the task is being retried")
 
 
-def _by_cause(job: Job, item: ElementStatus, spec: JobSpec, policy: Resubmit) -> Remedy | None:
+def _by_cause(job: JobEntry, item: ElementStatus, spec: JobSpec, policy: Resubmit) -> Remedy | None:
     if item.cause is Cause.OUT_OF_MEMORY:
         return _more_memory(item, spec, policy)
     if item.cause is Cause.TIME_LIMIT:

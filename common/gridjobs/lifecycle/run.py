@@ -6,12 +6,12 @@ import functools
 from collections.abc import Mapping
 from datetime import timedelta
 
-from gridjobs import arrays, submitter
-from gridjobs.aio import each
-from gridjobs.cluster import Cluster
+from gridjobs.client import arrays, submitter
+from gridjobs.client.cluster import Cluster
+from gridjobs.concurrency.tasks import each
 from gridjobs.lifecycle import ending, starting, stopping, verdict, webhook
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import VERSION, Job, Ledger, MemoryStore, Record, Store, Turn, now
+from gridjobs.lifecycle.record import VERSION, JobEntry, Ledger, MemoryStore, Record, Store, Turn, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done, News, Wait, Watched
 from gridjobs.lifecycle.task import Task
@@ -127,7 +127,7 @@ class Run:
                 self._task.note_ending(record, job)
         record.version, record.subject = VERSION, self._task.subject
 
-    def _would_mix(self, record: Record, due: list[Job]) -> bool:
+    def _would_mix(self, record: Record, due: list[JobEntry]) -> bool:
         """Plan anew, and say so, if new jobs would carry on work that was begun on other data."""
         task = self._task
         if record.subject == task.subject:
@@ -174,7 +174,7 @@ class Run:
                     job.stop_by = job.stop and now() + stopping.STOP_GRACE
 
     async def _catch_up(self, record: Record, news: News) -> None:
-        async def update(job: Job) -> None:
+        async def update(job: JobEntry) -> None:
             assert job.handle is not None
             status = news.statuses.get(job.number)
             status = status if status and arrays.is_about(status, job.handle) else None
@@ -187,7 +187,7 @@ class Run:
 
         await each(update, [job for job in record.open if job.handle and not job.ended], limit=1000)
 
-    async def _look_afresh(self, job: Job, handle: JobHandle) -> None:
+    async def _look_afresh(self, job: JobEntry, handle: JobHandle) -> None:
         """Only a status of this moment is good enough to replace or cancel a job by."""
         cluster = self._task.cluster(job)
         try:
@@ -236,7 +236,7 @@ class Run:
                 await self._close(record, job, latest[job.replica])
         return before != (len(record.open), record.jobs_made)
 
-    async def _close(self, record: Record, job: Job, latest: verdict.Units) -> None:
+    async def _close(self, record: Record, job: JobEntry, latest: verdict.Units) -> None:
         ending.follow_up(self._task, record, job, latest, self.reporter)
         job.redo, job.closed = False, True
         if any(other.replica == job.replica and not other.closed for other in reversed(record.jobs)):
@@ -245,14 +245,14 @@ class Run:
             job.closed = False
             job.closed = await ending.fetch_outputs(self._task, record, job, self.reporter)
 
-    def _abandon(self, job: Job) -> None:
+    def _abandon(self, job: JobEntry) -> None:
         """Give up on a job that will not be seen to end. It gets no successor, and the next try cancels it again."""
         cluster = self.clusters.get(job.cluster)
         handle = job.handle or JobHandle(cluster._settings.backend_name if cluster else "unknown")
         job.status, job.closed = job.status or JobStatus(handle=handle, state=JobState.QUEUED), True
         self.reporter.warning(f"Job {handle.id} on {job.cluster} has not been seen to stop; check it by hand")
 
-    async def _keep_up(self, job: Job) -> None:
+    async def _keep_up(self, job: JobEntry) -> None:
         if not (job.needs_upkeep and job.handle and job.started) or job.stop or job.ended:
             return
         if job.upkeep_at is not None and job.upkeep_at > now():
@@ -313,5 +313,5 @@ class Run:
         return Done(Outcome(state=JobState.QUEUED, handle=handle, jobs=jobs), f"Job {handle.id} is submitted")
 
 
-def _is_overdue(job: Job) -> bool:
+def _is_overdue(job: JobEntry) -> bool:
     return job.queue_deadline is not None and job.queue_deadline <= now() and not job.started

@@ -6,10 +6,11 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gridjobs import output, registry
-from gridjobs.aio import finish
-from gridjobs.blocking import block_on
-from gridjobs.cluster import Cluster
+from gridjobs.backend import registry
+from gridjobs.client import output
+from gridjobs.client.blocking import block_on
+from gridjobs.client.cluster import Cluster
+from gridjobs.concurrency.tasks import finish
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import MemoryStore, Store
 from gridjobs.lifecycle.report import Reporter
@@ -21,7 +22,7 @@ from gridjobs.model.handle import JobHandle
 from gridjobs.model.outcome import Outcome
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobStatus
-from gridjobs.placement.planner import Targets, opened
+from gridjobs.placement.planner import Clusters, opened
 
 
 async def drive(
@@ -65,7 +66,7 @@ async def account_of(cluster: Cluster, status: JobStatus, reporter: Reporter) ->
     return await explain(cluster, cluster._settings.url, status, reporter)
 
 
-async def arun(spec: JobSpec, on: Targets = registry.DEFAULT_URL, **options: Any) -> Outcome:
+async def arun(spec: JobSpec, on: Clusters = registry.DEFAULT_URL, **options: Any) -> Outcome:
     """Run a job to its end and return the outcome; raise `JobFailed` unless it succeeded.
 
     `on` is a URL or a cluster, or a list or mapping of them. The job is cancelled if this call is. The `options`,
@@ -83,6 +84,6 @@ async def arun(spec: JobSpec, on: Targets = registry.DEFAULT_URL, **options: Any
     return done.checked()
 
 
-def run(spec: JobSpec, on: Targets = registry.DEFAULT_URL, **options: Any) -> Outcome:
+def run(spec: JobSpec, on: Clusters = registry.DEFAULT_URL, **options: Any) -> Outcome:
     """`arun` for code that is not async. Ctrl-C cancels the job."""
     return block_on(arun(spec, on, **options))

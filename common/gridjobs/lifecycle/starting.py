@@ -7,10 +7,10 @@ import itertools
 from collections import Counter
 from datetime import timedelta
 
-from gridjobs import submitter
-from gridjobs.aio import each
+from gridjobs.client import submitter
+from gridjobs.concurrency.tasks import each
 from gridjobs.lifecycle import outputs
-from gridjobs.lifecycle.record import Job, Ledger, Record, now
+from gridjobs.lifecycle.record import JobEntry, Ledger, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.stopping import never_made
 from gridjobs.lifecycle.task import Task
@@ -49,7 +49,7 @@ async def plan(task: Task, record: Record, reporter: Reporter) -> None:
     for replica, (name, moves) in enumerate(places):
         array = task.base(name).array
         indices = format_indices(array.indices) if array else None
-        task.add(record, Job(cluster=name, replica=replica, moves=moves, indices=indices))
+        task.add(record, JobEntry(cluster=name, replica=replica, moves=moves, indices=indices))
     record.plan, record.subject = decided, task.subject
 
 
@@ -82,7 +82,7 @@ async def _where_already(task: Task, record: Record, replicas: int) -> dict[int,
     return found
 
 
-def next_cluster(task: Task, record: Record, job: Job) -> str | None:
+def next_cluster(task: Task, record: Record, job: JobEntry) -> str | None:
     """Return where a job goes that its cluster will not run. Saved work and copies on each cluster do not move."""
     if record.plan is None or record.plan.strategy == "replicate" or job.continues:
         return None
@@ -90,13 +90,13 @@ def next_cluster(task: Task, record: Record, job: Job) -> str | None:
     return next((name for name in untried if name in task.clusters), None)
 
 
-def due(task: Task, record: Record) -> list[Job]:
+def due(task: Task, record: Record) -> list[JobEntry]:
     """Return the jobs to submit now: not before their time, their predecessors' end, or past `max_parallel`."""
     if any(job.epoch != record.epoch for job in record.open):
         return []
     waiting, running = [], Counter[int]()
 
-    def width(job: Job) -> int:
+    def width(job: JobEntry) -> int:
         return min(len(job.elements or (0,)), task.base(job.cluster).max_parallel or 1)
 
     for job in record.open:
@@ -117,7 +117,7 @@ def due(task: Task, record: Record) -> list[Job]:
     return chosen
 
 
-async def submit(task: Task, ledger: Ledger, job: Job, reporter: Reporter) -> GridError | None:
+async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) -> GridError | None:
     """Submit one job, or put it off, or end it as never started and return the cluster's refusal."""
     record, cluster = ledger.record, task.cluster(job)
     first = job.sent_at is None
@@ -174,7 +174,9 @@ async def submit(task: Task, ledger: Ledger, job: Job, reporter: Reporter) -> Gr
     return None
 
 
-async def _settle_ending(task: Task, ledger: Ledger, job: Job, order: submitter.Order, patience: float | None) -> None:
+async def _settle_ending(
+    task: Task, ledger: Ledger, job: JobEntry, order: submitter.Order, patience: float | None
+) -> None:
     """The spec has changed since a submit that never reported back. It is the job's only if that left nothing."""
     try:
         found = await submitter.find(task.cluster(job)._session, order, patience)
@@ -185,13 +187,13 @@ async def _settle_ending(task: Task, ledger: Ledger, job: Job, order: submitter.
         await ledger.save()
 
 
-def _start_queue_clock(job: Job) -> None:
+def _start_queue_clock(job: JobEntry) -> None:
     """Waiting for room is queueing; copying inputs is not."""
     if job.queue_deadline is None and job.queue_timeout is not None:
         job.queue_deadline = now() + timedelta(seconds=job.queue_timeout)
 
 
-def _put_off(job: Job, error: GridError, interval: float, reporter: Reporter) -> None:
+def _put_off(job: JobEntry, error: GridError, interval: float, reporter: Reporter) -> None:
     if not job.delays or not isinstance(error, NoRoom):
         what = "Waiting for room" if isinstance(error, NoRoom) else "Waiting to submit, or to find the job again,"
         reporter.warning(f"{what} on {job.cluster}: {error}")

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
-from gridjobs import submitter
-from gridjobs.aio import each, first_of
-from gridjobs.cluster import Cluster
-from gridjobs.lifecycle.record import Job, Ledger, Record, Stop, Store, now
+from gridjobs.client import submitter
+from gridjobs.client.cluster import Cluster
+from gridjobs.concurrency.tasks import each, first_of
+from gridjobs.lifecycle.record import JobEntry, Ledger, Record, Stop, Store, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.model.errors import GridError
 from gridjobs.model.handle import JobHandle
@@ -23,13 +23,13 @@ _CONFIRM_SECONDS = 15
 _PATIENCE = 20
 
 
-def mark(jobs: Iterable[Job], why: Stop) -> None:
+def mark(jobs: Iterable[JobEntry], why: Stop) -> None:
     for job in jobs:
         if job.stop is None and not job.ended:
             job.stop, job.stop_by = why, now() + STOP_GRACE
 
 
-def never_made(job: Job, cluster: Cluster | None, **verdict: object) -> None:
+def never_made(job: JobEntry, cluster: Cluster | None, **verdict: object) -> None:
     """End a job that does not exist on any cluster."""
     handle = JobHandle(cluster._settings.backend_name if cluster else "unknown")
     job.handle, job.sent_at, job.collected = None, None, True
@@ -39,7 +39,7 @@ def never_made(job: Job, cluster: Cluster | None, **verdict: object) -> None:
 async def carry_out(ledger: Ledger, clusters: Mapping[str, Cluster], reporter: Reporter, *, confirm: bool) -> None:
     """Cancel every marked job that has not ended. The marks are saved first, so a crash here orphans nothing."""
 
-    async def stop(job: Job) -> None:
+    async def stop(job: JobEntry) -> None:
         cluster = clusters.get(job.cluster)
         try:
             if cluster is None and job.sent_at is not None:
@@ -70,7 +70,7 @@ async def carry_out(ledger: Ledger, clusters: Mapping[str, Cluster], reporter: R
         await ledger.save()
 
 
-async def _confirm(job: Job, handle: JobHandle, cluster: Cluster) -> None:
+async def _confirm(job: JobEntry, handle: JobHandle, cluster: Cluster) -> None:
     async with contextlib.aclosing(cluster._statuses(handle)) as statuses:
         async for status in statuses:
             job.status = status

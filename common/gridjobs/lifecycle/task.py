@@ -8,19 +8,19 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from gridjobs import submitter
-from gridjobs.cluster import Cluster
+from gridjobs.client import submitter
+from gridjobs.client.cluster import Cluster
+from gridjobs.client.sharing.deliveries import Delivery
+from gridjobs.client.sharing.holds import Owner
 from gridjobs.launch.function import call_in, steady
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Ending, Job, Record, Turn, now
+from gridjobs.lifecycle.record import Ending, JobEntry, Record, Turn, now
 from gridjobs.model.array import format_indices
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
 from gridjobs.model.identity import digest, fingerprint_of, token_of
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import parse_duration, parse_size
 from gridjobs.placement.planner import specs_by_cluster
-from gridjobs.sharing.deliveries import Delivery
-from gridjobs.sharing.holds import Owner
 
 # Each element that is started in turn has its own entry in the record, which is saved whole.
 MAX_IN_TURN = 2000
@@ -36,7 +36,7 @@ class Task:
         self.specs = specs_by_cluster(spec, list(clusters), options.per_cluster)
         self._resolved: dict[str, JobSpec] = {}
 
-    def cluster(self, job: Job) -> Cluster:
+    def cluster(self, job: JobEntry) -> Cluster:
         if job.cluster not in self.clusters:
             raise InvalidSettings(
                 f"This task has a job on {job.cluster!r}, which is no longer among its clusters; "
@@ -80,7 +80,7 @@ class Task:
             self._endings[cluster] = name, ending
         return self._endings[cluster]
 
-    def note_ending(self, record: Record, job: Job) -> None:
+    def note_ending(self, record: Record, job: JobEntry) -> None:
         job.ending, ending = self.ending(job.cluster)
         record.endings = {**record.endings, job.ending: ending}
 
@@ -90,15 +90,15 @@ class Task:
         label = self._turn.label or f"{self._spec.name or 'the task'} {self.options.key or mark[2:8]!r}"
         return Delivery(owner=mark, label=label, siblings=self._turn.siblings)
 
-    def as_run(self, job: Job) -> JobSpec:
+    def as_run(self, job: JobEntry) -> JobSpec:
         self.cluster(job)
         spec = self._adapted(self.base(job.cluster), job)
         return spec.replace(**job.asked) if job.asked else spec
 
-    def native_options(self, job: Job) -> dict[str, Any]:
+    def native_options(self, job: JobEntry) -> dict[str, Any]:
         return submitter.own_options(self.cluster(job)._backend, self.base(job.cluster))
 
-    def _adapted(self, spec: JobSpec, job: Job) -> JobSpec:
+    def _adapted(self, spec: JobSpec, job: JobEntry) -> JobSpec:
         whole, elements = self.base(job.cluster).array, job.elements
         part = whole is not None and elements is not None and elements != whole.indices
         changes = {**job.changes, "array": whole.only(elements or ())} if whole and part else dict(job.changes)
@@ -117,7 +117,7 @@ class Task:
         parts = (("/c", record.epoch), ("/r", replica), ("/m", moves))
         return (self.options.key or record.nonce) + "".join(f"{mark}{number}" for mark, number in parts if number)
 
-    def add(self, record: Record, job: Job) -> None:
+    def add(self, record: Record, job: JobEntry) -> None:
         """Put a job into the record: as one for each element, where we must start those in turn."""
         spec, elements = self.base(job.cluster), job.elements
         native = self.cluster(job)._backend.capabilities.native_arrays
@@ -136,7 +136,7 @@ class Task:
             record.jobs.append(job.model_copy(update=own))
             record.jobs_made += 1
 
-    def order(self, record: Record, job: Job) -> submitter.Order:
+    def order(self, record: Record, job: JobEntry) -> submitter.Order:
         """Return what to submit for a job, before it is marked as sent."""
         ours, first = self.options.key is None, job.sent_at is None
         variables: dict[str, str] = {}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gridjobs import output
-from gridjobs.cluster import Cluster
+from gridjobs.client import output
+from gridjobs.client.cluster import Cluster
 from gridjobs.launch.function import traceback_in
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Job, Record
+from gridjobs.lifecycle.record import JobEntry, Record
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done
 from gridjobs.lifecycle.wording import happened, mend
@@ -19,7 +19,7 @@ from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
 from gridjobs.model.units import format_seconds
 
 LAST_LINES = 20
-Units = dict[int | None, tuple[Job, ElementStatus]]
+Units = dict[int | None, tuple[JobEntry, ElementStatus]]
 _UNKNOWN = ElementStatus(state=JobState.QUEUED)
 
 
@@ -44,7 +44,7 @@ class Replica:
     """A replica over all its attempts. `job` and `element` are where to look for the reason."""
 
     status: JobStatus
-    job: Job
+    job: JobEntry
     element: int | None = None
 
     @property
@@ -82,7 +82,7 @@ def _element(item: ElementStatus) -> ElementStatus:
     return item.as_element() if isinstance(item, JobStatus) else item
 
 
-def _as_meant(job: Job, status: JobStatus, options: RunOptions) -> JobStatus:
+def _as_meant(job: JobEntry, status: JobStatus, options: RunOptions) -> JobStatus:
     """A job that we cancelled has failed for our reason, unless it came to an end of its own first."""
     if job.stop is None or status.state in (JobState.SUCCEEDED, JobState.FAILED):
         return status

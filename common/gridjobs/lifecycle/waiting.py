@@ -9,9 +9,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from gridjobs import output
-from gridjobs.aio import each, finish, first_of, forever, spawn
-from gridjobs.cluster import Cluster
+from gridjobs.client import output
+from gridjobs.client.cluster import Cluster
+from gridjobs.client.updates import Updates
+from gridjobs.concurrency.tasks import each, finish, first_of, forever, spawn
 from gridjobs.lifecycle.record import MemoryStore, Store, check_version, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import News, Wait, Watched
@@ -19,7 +20,6 @@ from gridjobs.lifecycle.wording import happened
 from gridjobs.model.errors import AuthError, GridError
 from gridjobs.model.status import JobState, JobStatus, PlainJson
 from gridjobs.model.units import Size
-from gridjobs.updates import Updates
 
 Reconnect = Callable[[str], Awaitable[Cluster]]
 _VERSION = 1

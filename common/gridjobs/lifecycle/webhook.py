@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 import tenacity
 
-from gridjobs import output
-from gridjobs.cluster import Cluster
-from gridjobs.http import error_for
+from gridjobs.client import output
+from gridjobs.client.cluster import Cluster
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.verdict import LAST_LINES, Replica
 from gridjobs.lifecycle.wording import happened
 from gridjobs.model.errors import Unavailable
+from gridjobs.transport.http.client import error_for
 
 
 async def announce(url: str, task: str, replica: Replica, clusters: Mapping[str, Cluster], reporter: Reporter) -> None:

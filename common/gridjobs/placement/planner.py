@@ -8,10 +8,11 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from gridjobs import submitter
-from gridjobs.aio import each
-from gridjobs.blocking import BlockingCluster
-from gridjobs.cluster import Cluster, connect
+from gridjobs.backend.settings import Settings
+from gridjobs.client import submitter
+from gridjobs.client.blocking import BlockingCluster
+from gridjobs.client.cluster import Cluster, connect
+from gridjobs.concurrency.tasks import each
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, InvalidSpec, Rejected, Unavailable
 from gridjobs.model.spec import JobSpec
@@ -20,16 +21,15 @@ from gridjobs.model.validation import suggest
 from gridjobs.placement.plan import Candidate, Plan
 from gridjobs.placement.probe import Probe
 from gridjobs.placement.strategies import UserStrategy, check_strategy, share_out
-from gridjobs.settings import Settings
 
 MAX_REPLICAS = 1000
-Target = str | Cluster | BlockingCluster
-Targets = Target | Sequence[Target] | Mapping[str, Target]
+ClusterLike = str | Cluster | BlockingCluster
+Clusters = ClusterLike | Sequence[ClusterLike] | Mapping[str, ClusterLike]
 PerCluster = Mapping[str, Mapping[str, Any]]
 
 
 @contextlib.asynccontextmanager
-async def opened(on: Targets) -> AsyncIterator[dict[str, Cluster]]:
+async def opened(on: Clusters) -> AsyncIterator[dict[str, Cluster]]:
     """Give the clusters by name, which is the URL unless `on` is a mapping. The caller's own stay open."""
     named: dict[str, Cluster] = {}
     if isinstance(on, Mapping):
@@ -144,7 +144,7 @@ async def make_plan(
 
 async def place(
     spec: JobSpec,
-    clusters: Targets,
+    clusters: Clusters,
     *,
     strategy: str | UserStrategy = "in_order",
     replicas: int = 1,

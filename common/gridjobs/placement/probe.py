@@ -9,13 +9,13 @@ import uuid
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from gridjobs import submitter
-from gridjobs.aio import spawn
+from gridjobs.client import submitter
+from gridjobs.client.session import Session
+from gridjobs.concurrency.tasks import spawn
 from gridjobs.model.capacity import Capacity, Pool
 from gridjobs.model.errors import GridError, Unavailable, Unsupported
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import format_seconds
-from gridjobs.session import Session
 
 log = logging.getLogger(__name__)
 _FRESH_SECONDS = 5

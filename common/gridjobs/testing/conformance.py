@@ -21,7 +21,7 @@ import pytest
 
 import gridjobs
 from gridjobs.backend import Backend
-from gridjobs.blocking import BlockingCluster
+from gridjobs.client.blocking import BlockingCluster
 from gridjobs.launch.result import MARK
 from gridjobs.model.errors import AuthError, InvalidSpec, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.model.handle import JobHandle, JobRef

@@ -10,17 +10,16 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from gridjobs import registry
-from gridjobs.backend import Backend, Capabilities, Check, Chunk, Control, Found, Submission
-from gridjobs.blocking import BlockingCluster
-from gridjobs.cluster import Cluster
+from gridjobs.backend import Backend, Capabilities, Check, Chunk, Control, Found, Submission, registry
+from gridjobs.backend.settings import Settings
+from gridjobs.client.blocking import BlockingCluster
+from gridjobs.client.cluster import Cluster
 from gridjobs.model.capacity import Capacity, Pool
 from gridjobs.model.errors import GridError
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
-from gridjobs.settings import Settings
 
 _fakes: dict[str, FakeCluster] = {}
 _numbers = itertools.count(1)

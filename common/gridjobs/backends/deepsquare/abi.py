@@ -139,7 +139,7 @@ def text(data: bytes) -> str:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class ChainJob:
     """A job's record. Times are Unix seconds, and `provider` is empty while it has none."""
 
     id: bytes
@@ -164,7 +164,7 @@ class Job:
         return Phase.CANCELLED <= self.phase <= Phase.PANICKED
 
     @classmethod
-    def read(cls, record: tuple[Any, ...]) -> Job:
+    def read(cls, record: tuple[Any, ...]) -> ChainJob:
         job_id, phase, customer, provider, definition, cost, time, name, cancel_requested, error, wait_status = record
         return cls(
             id=job_id,

@@ -22,7 +22,7 @@ from gridjobs.backends.deepsquare.settings import DeepSquareSettings, check_addr
 from gridjobs.backends.deepsquare.statuses import status_of
 from gridjobs.backends.deepsquare.topups import TopUps
 from gridjobs.backends.deepsquare.wallet import Call, Receipt, Wallet
-from gridjobs.http import HttpClient
+from gridjobs.transport.http.client import HttpClient
 from gridjobs.launch.closing import opening_line
 from gridjobs.model.capacity import Capacity, Estimate
 from gridjobs.model.errors import GridError, InvalidSpec, JobNotFound, Rejected, Unavailable
@@ -30,6 +30,7 @@ from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobStatus
+from gridjobs.transport.http.client import HttpClient
 
 log = logging.getLogger(__name__)
 _PRICES_KEPT_FOR = 60

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from gridjobs.aio import Batcher
 from gridjobs.backends.deepsquare import abi
-from gridjobs.backends.deepsquare.abi import Job
+from gridjobs.backends.deepsquare.abi import ChainJob
 from gridjobs.backends.deepsquare.node import Node, Read, Reverted, required
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
+from gridjobs.concurrency.tasks import Batcher
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Unavailable
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
@@ -67,21 +67,23 @@ class Ledger:
                 self._deployment = Deployment(scheduler, jobs, credit, providers, constants, chain_id)
             return self._deployment
 
-    async def _records(self, ids: Sequence[bytes], block: int | None, tries: int = 4) -> list[Job | GridError | None]:
+    async def _records(
+        self, ids: Sequence[bytes], block: int | None, tries: int = 4
+    ) -> list[ChainJob | GridError | None]:
         address = (await self.deployment()).jobs
         records = await self.node.read([Read(address, abi.GET_JOB, (job_id,)) for job_id in ids], block, tries=tries)
-        jobs: list[Job | GridError | None] = []
+        jobs: list[ChainJob | GridError | None] = []
         for record in records:
             if isinstance(record, GridError):
                 jobs.append(None if isinstance(record, Reverted) and record.name == "InvalidJob" else record)
             else:
-                job = Job.read(record)
+                job = ChainJob.read(record)
                 jobs.append(job if int(job.customer, 16) else None)
         return jobs
 
     async def jobs(
         self, refs: Sequence[JobRef], block: int | None = None, *, tries: int = 4
-    ) -> dict[JobRef, Job | GridError]:
+    ) -> dict[JobRef, ChainJob | GridError]:
         """Read many jobs in one batch, leaving out the unknown ones."""
         ids = {ref: job_id for ref in refs if (job_id := parse_id(ref.id))}
         answers = zip(ids, await self._records(list(ids.values()), block, tries), strict=True)
@@ -92,7 +94,7 @@ class Ledger:
             if job is not None and (isinstance(job, GridError) or ref.token in ("", split_job_name(job.name)[1]))
         }
 
-    async def job(self, ref: JobRef, block: int | None = None) -> Job:
+    async def job(self, ref: JobRef, block: int | None = None) -> ChainJob:
         job = (await self.jobs([ref], block)).get(ref) or JobNotFound(f"DeepSquare knows no job {ref.id}")
         return required([job])[0]
 
@@ -102,7 +104,7 @@ class Ledger:
         ids: Sequence[bytes] = required(await self.node.read([read], block))[0]
         return ids
 
-    async def newest_first(self, ids: Sequence[bytes], since: datetime | None) -> AsyncIterator[Job]:
+    async def newest_first(self, ids: Sequence[bytes], since: datetime | None) -> AsyncIterator[ChainJob]:
         """Yield these jobs, a page at a time, until they are surely older than `since`."""
         for end in range(len(ids), 0, -_PAGE):
             for job in required(await self._records(ids[max(end - _PAGE, 0) : end][::-1], None)):

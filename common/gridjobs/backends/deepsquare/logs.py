@@ -16,11 +16,11 @@ from urllib.parse import urlsplit
 import grpc  # type: ignore[import-untyped]
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from gridjobs.aio import spawn
 from gridjobs.backend import Chunk
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
 from gridjobs.backends.deepsquare.wallet import Wallet
 from gridjobs.launch.result import MARK
+from gridjobs.concurrency.tasks import spawn
 from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavailable
 
 METHOD = "/logger.v1alpha1.LoggerAPI/Read"

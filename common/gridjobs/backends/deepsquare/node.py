@@ -15,8 +15,8 @@ from web3.types import RPCEndpoint, RPCResponse
 
 from gridjobs.backends.deepsquare.abi import Signature, explain_revert
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
-from gridjobs.http import HttpClient, read_json
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
+from gridjobs.transport.http.client import HttpClient, read_json
 
 T = TypeVar("T")
 Request = tuple[str, Sequence[Any]]

@@ -8,8 +8,8 @@ from urllib.parse import urljoin, urlsplit
 
 import httpx
 
-from gridjobs.http import HttpClient, error_for, read_json
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec, JobNotFound, Rejected, Unavailable
+from gridjobs.transport.http.client import HttpClient, error_for, read_json
 
 # The service forgets a document after this many seconds.
 KEPT_FOR = 3600

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, SecretStr, field_validator
 
 from gridjobs.backends.deepsquare.credits import Credits
-from gridjobs.http import HttpSettings
 from gridjobs.model.units import SecondsField
+from gridjobs.transport.http.client import HttpSettings
 
 _CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 

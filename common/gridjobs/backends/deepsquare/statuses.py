@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gridjobs.backends.deepsquare.abi import Job, Phase, phase_name
+from gridjobs.backends.deepsquare.abi import ChainJob, Phase, phase_name
 from gridjobs.backends.deepsquare.credits import from_wei, show
 from gridjobs.launch.script import TIME_LIMIT_CODE
 from gridjobs.model.handle import JobHandle
@@ -29,12 +29,12 @@ class _Verdict(NamedTuple):
     exit_code: int | None = None
 
 
-def _has_run(job: Job) -> bool:
+def _has_run(job: ChainJob) -> bool:
     # A job that ends without having run is given a start all the same.
     return bool(job.started) and (not job.is_over or bool(job.final_cost) or job.started < job.ended)
 
 
-def _verdict(job: Job, timed: bool) -> _Verdict:
+def _verdict(job: ChainJob, timed: bool) -> _Verdict:
     if job.phase <= Phase.SCHEDULED:
         return _Verdict(JobState.QUEUED, _WAITING[Phase(job.phase)].format(job.provider))
     if not job.is_over:
@@ -52,7 +52,7 @@ def _verdict(job: Job, timed: bool) -> _Verdict:
     return _failure(job, timed)
 
 
-def _failure(job: Job, timed: bool) -> _Verdict:
+def _failure(job: ChainJob, timed: bool) -> _Verdict:
     """The chain holds Slurm's raw wait status. Providers report an end by lack of memory or a lost node as FINISHED."""
     code, number = job.wait_status >> 8, job.wait_status & 0x7F
     unexplained = Cause.UNKNOWN if _has_run(job) else Cause.NEVER_STARTED
@@ -76,7 +76,7 @@ def _moment(seconds: int) -> datetime | None:
     return datetime.fromtimestamp(seconds, UTC) if 0 < seconds < _LATEST_TIME else None
 
 
-def status_of(job: Job, handle: JobHandle) -> JobStatus:
+def status_of(job: ChainJob, handle: JobHandle) -> JobStatus:
     ref, paid = handle.refs[0], job.resources
     verdict = _verdict(job, timed=bool(ref.get("timed")))
     return JobStatus(

@@ -8,7 +8,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from gridjobs.backends.deepsquare import abi
-from gridjobs.backends.deepsquare.abi import Job, Phase
+from gridjobs.backends.deepsquare.abi import ChainJob, Phase
 from gridjobs.backends.deepsquare.credits import show, to_wei
 from gridjobs.backends.deepsquare.ledger import Ledger
 from gridjobs.backends.deepsquare.node import required, to_bytes
@@ -37,7 +37,7 @@ class TopUps:
         self._wallet = wallet
         self._providers = providers
 
-    def _call(self, job: Job, amount: int, mark: bytes = b"") -> Call:
+    def _call(self, job: ChainJob, amount: int, mark: bytes = b"") -> Call:
         data = abi.TOP_UP_JOB.encode(job.id, amount) + mark
         return Call(to=self._settings.contract, data=data, credits=amount, first=True)
 
@@ -68,7 +68,7 @@ class TopUps:
 
         await self._wallet.transact(plan)
 
-    async def _paid(self, job: Job, mark: bytes, first: int, last: int) -> int | None:
+    async def _paid(self, job: ChainJob, mark: bytes, first: int, last: int) -> int | None:
         """A top-up has no event of its own, but it moves credits, and those events can be searched by payer."""
         node, at = self._ledger.node, await self._ledger.deployment()
         payer = f"0x{self._wallet.address[2:]:0>64}"

@@ -22,12 +22,12 @@ from eth_account.signers.local import LocalAccount
 from eth_utils.address import to_checksum_address
 from hexbytes import HexBytes
 
-from gridjobs.aio import spawn
 from gridjobs.backends.deepsquare import abi
 from gridjobs.backends.deepsquare.credits import show
 from gridjobs.backends.deepsquare.ledger import Ledger
 from gridjobs.backends.deepsquare.node import NodeError, Read, required
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
+from gridjobs.concurrency.tasks import spawn
 from gridjobs.model.errors import AuthError, GridError, Rejected, Unavailable
 from gridjobs.model.units import format_seconds
 

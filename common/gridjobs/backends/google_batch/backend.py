@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gridjobs.aio import each
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
 from gridjobs.backends.google_batch import files, names
 from gridjobs.backends.google_batch.client import Client, IdTaken
@@ -19,6 +18,7 @@ from gridjobs.backends.google_batch.render import MAX_TASKS, render_job
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
 from gridjobs.backends.google_batch.status import has_ended, id_of, is_sealed, ref_of, state_name, status_of
 from gridjobs.launch.script import CONTAINER_CODES
+from gridjobs.concurrency.tasks import each
 from gridjobs.model.errors import AuthError, GridError, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef

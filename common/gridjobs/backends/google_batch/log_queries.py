@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 
 from google.protobuf import json_format
 
-from gridjobs.aio import spawn
 from gridjobs.backends.google_batch.client import Client
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
+from gridjobs.concurrency.tasks import spawn
 from gridjobs.launch.result import MARK
 
 # An entry's place in the log: its time in nanoseconds, then its id.

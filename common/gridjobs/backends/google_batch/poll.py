@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from gridjobs.aio import each
 from gridjobs.backends.google_batch import names
 from gridjobs.backends.google_batch.client import Client
 from gridjobs.backends.google_batch.status import LIVE_STATES, code_in_prose, has_ended, id_of, state_name
+from gridjobs.concurrency.tasks import each
 from gridjobs.model.errors import Rejected
 from gridjobs.model.handle import JobRef
 

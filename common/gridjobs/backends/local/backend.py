@@ -22,7 +22,6 @@ from gridjobs.backends.local.machine import Machine, detect
 from gridjobs.backends.local.records import PLAIN, QUEUED, RUNNING, SUSPENDED, Definition, Share
 from gridjobs.backends.local.settings import STATE_VARIABLE, LocalSettings
 from gridjobs.backends.local.store import ACTIVE, Layout, NoDispatcher, Store, UnusableState
-from gridjobs.hosts import Host, LocalHost, staging
 from gridjobs.launch import seal
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec, JobNotFound, Rejected, Unavailable
@@ -30,6 +29,7 @@ from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.status import JobStatus
 from gridjobs.model.units import Size
+from gridjobs.transport.hosts import Host, LocalHost, staging
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

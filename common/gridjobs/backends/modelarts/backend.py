@@ -13,12 +13,12 @@ from gridjobs.backend import SCRIPTED_FIELDS, Capabilities, Chunk, Submission
 from gridjobs.backends.modelarts.request import request_for
 from gridjobs.backends.modelarts.settings import ModelArtsSettings
 from gridjobs.backends.modelarts.signing import Signer
-from gridjobs.hosted.flavors import UNNAMED, Flavor, choose
-from gridjobs.hosted.listed import Page, PodBackend, on_nodes
-from gridjobs.hosted.logs import WholeLogs
-from gridjobs.hosted.replies import Row, asking, count, created_id, dig, envelope, moment, refusal
-from gridjobs.hosted.shell import explained, has_seal
-from gridjobs.http import HttpClient, error_for, segment
+from gridjobs.families.web.flavors import UNNAMED, Flavor, choose
+from gridjobs.families.web.listed import Page, PodBackend, on_nodes
+from gridjobs.families.web.logs import WholeLogs
+from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, refusal
+from gridjobs.families.web.shell import explained, has_seal
+from gridjobs.transport.http.client import HttpClient, error_for, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
 from gridjobs.model.capacity import Capacity, Pool
@@ -26,6 +26,7 @@ from gridjobs.model.errors import Rejected, Unavailable
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.status import Cause, JobState, JobStatus
+from gridjobs.transport.http.client import HttpClient, error_for, segment
 
 _STATES = {
     "Creating": JobState.QUEUED,

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from gridjobs.backend import Submission
-from gridjobs.hosted.replies import Row
-from gridjobs.hosted.shell import limit_seconds, one_line, volcano_ranks
+from gridjobs.families.web.replies import Row
+from gridjobs.families.web.shell import limit_seconds, one_line, volcano_ranks
 from gridjobs.launch import Stage
 from gridjobs.model.errors import InvalidSpec, Unsupported
 from gridjobs.model.spec import JobSpec, merge

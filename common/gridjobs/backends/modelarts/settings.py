@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field, SecretStr
 
-from gridjobs.http import HttpSettings
+from gridjobs.transport.http.client import HttpSettings
 
 
 class ModelArtsSettings(HttpSettings):

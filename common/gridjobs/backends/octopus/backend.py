@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 from gridjobs.backend import SCRIPTED_FIELDS, Capabilities, Chunk, Submission
 from gridjobs.backends.octopus.request import flavor_of, request_for
 from gridjobs.backends.octopus.settings import OctopusSettings
-from gridjobs.hosted.flavors import Flavor, choose
-from gridjobs.hosted.listed import Page, PodBackend, on_nodes
-from gridjobs.hosted.logs import CHUNK_BYTES
-from gridjobs.hosted.piecemeal import offers
-from gridjobs.hosted.replies import Row, asking, count, created_id, dig, envelope, moment, refusal, signed_in
-from gridjobs.hosted.shell import explained, has_seal
-from gridjobs.http import HttpClient, error_for, segment
+from gridjobs.families.web.flavors import Flavor, choose
+from gridjobs.families.web.listed import Page, PodBackend, on_nodes
+from gridjobs.families.web.logs import CHUNK_BYTES
+from gridjobs.families.web.many_requests import offers
+from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, refusal, signed_in
+from gridjobs.families.web.shell import explained, has_seal
+from gridjobs.transport.http.client import HttpClient, error_for, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.status import Cause, JobState, JobStatus
+from gridjobs.transport.http.client import HttpClient, error_for, segment
 
 if TYPE_CHECKING:
     import httpx

@@ -6,9 +6,9 @@ import re
 from typing import ClassVar
 
 from gridjobs.backend import Submission
-from gridjobs.hosted.flavors import Flavor
-from gridjobs.hosted.replies import Row, number
-from gridjobs.hosted.shell import limit_seconds, one_line, volcano_ranks
+from gridjobs.families.web.flavors import Flavor
+from gridjobs.families.web.replies import Row, number
+from gridjobs.families.web.shell import limit_seconds, one_line, volcano_ranks
 from gridjobs.launch import Stage
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import InvalidSpec

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 from gridjobs.backend import Capabilities, Chunk, Submission
 from gridjobs.backends.openi.request import CLUSTER, DEFAULT_SOURCE, request_for
 from gridjobs.backends.openi.settings import OpenISettings
-from gridjobs.hosted.flavors import UNNAMED, Flavor, choose
-from gridjobs.hosted.listed import ListedBackend, Page
-from gridjobs.hosted.logs import WholeLogs
-from gridjobs.hosted.piecemeal import offers
-from gridjobs.hosted.replies import Row, asking, count, created_id, dig, envelope, moment, number, refusal
-from gridjobs.http import HttpClient, error_for, segment
+from gridjobs.families.web.flavors import UNNAMED, Flavor, choose
+from gridjobs.families.web.listed import ListedBackend, Page
+from gridjobs.families.web.logs import WholeLogs
+from gridjobs.families.web.many_requests import offers
+from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, number, refusal
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import GridError, NoRoom, Rejected, Unavailable
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.status import Cause, JobState, JobStatus
+from gridjobs.transport.http.client import HttpClient, error_for, segment
 
 if TYPE_CHECKING:
     import httpx

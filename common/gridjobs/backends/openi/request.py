@@ -7,7 +7,7 @@ import re
 from typing import ClassVar
 
 from gridjobs.backend import Submission
-from gridjobs.hosted.replies import Row
+from gridjobs.families.web.replies import Row
 from gridjobs.model.errors import InvalidSpec, Unsupported
 from gridjobs.model.validation import Checked
 

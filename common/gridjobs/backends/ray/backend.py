@@ -16,11 +16,11 @@ from gridjobs.backends.ray.nodes import Node, capacity_of, fitted
 from gridjobs.backends.ray.request import ENTRYPOINT, FINGERPRINT, ID_PREFIX, request_for
 from gridjobs.backends.ray.settings import RaySettings
 from gridjobs.backends.ray.status import gist, ref_of, status_of
-from gridjobs.hosted.logs import WholeLogs
-from gridjobs.hosted.piecemeal import answers, poll_result
-from gridjobs.hosted.replies import Row, asking, created_id, dig, envelope
-from gridjobs.hosted.shell import explained, has_seal
-from gridjobs.http import HttpClient, error_for, insist, read_json, segment
+from gridjobs.families.web.logs import WholeLogs
+from gridjobs.families.web.many_requests import answers, poll_result
+from gridjobs.families.web.replies import Row, asking, created_id, dig, envelope
+from gridjobs.families.web.shell import explained, has_seal
+from gridjobs.transport.http.client import HttpClient, error_for, insist, read_json, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
 from gridjobs.model.capacity import Capacity
@@ -29,6 +29,7 @@ from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import digest
 from gridjobs.model.status import JobState, JobStatus
+from gridjobs.transport.http.client import HttpClient, error_for, insist, read_json, segment
 
 if TYPE_CHECKING:
     import httpx

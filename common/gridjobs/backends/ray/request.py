@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from gridjobs.backend import Submission
-from gridjobs.hosted.shell import check_size, escaped, limit_seconds
+from gridjobs.families.web.shell import check_size, escaped, limit_seconds
 from gridjobs.launch import Stage, job_script
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.validation import Checked

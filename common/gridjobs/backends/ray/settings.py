@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, SecretStr, model_validator
 
-from gridjobs.http import HttpSettings
+from gridjobs.transport.http.client import HttpSettings
 
 
 class RaySettings(HttpSettings):

@@ -6,7 +6,7 @@ import signal
 from typing import Any
 
 from gridjobs.backends.ray.request import ID_PREFIX, NAME
-from gridjobs.hosted.replies import Row, dig, moment
+from gridjobs.families.web.replies import Row, dig, moment
 from gridjobs.model.handle import JobHandle, JobRef
 from gridjobs.model.identity import TOKEN_LENGTH
 from gridjobs.model.status import Cause, JobState, JobStatus

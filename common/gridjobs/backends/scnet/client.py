@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gridjobs.backends.scnet.settings import SCNetSettings
-from gridjobs.hosted.replies import Row, asking, dig, envelope, refusal, signed_in
-from gridjobs.http import HttpClient
+from gridjobs.families.web.replies import Row, asking, dig, envelope, refusal, signed_in
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Rejected, Unavailable
+from gridjobs.transport.http.client import HttpClient
 
 if TYPE_CHECKING:
     import httpx

@@ -8,9 +8,9 @@ from typing import ClassVar
 from gridjobs.backend import Submission
 from gridjobs.backends.scnet.claims import claim_lines
 from gridjobs.backends.scnet.client import Site
-from gridjobs.hosted.flavors import Flavor
-from gridjobs.hosted.replies import Row, count
-from gridjobs.hosted.shell import limit_seconds, one_line
+from gridjobs.families.web.flavors import Flavor
+from gridjobs.families.web.replies import Row, count
+from gridjobs.families.web.shell import limit_seconds, one_line
 from gridjobs.launch import Stage
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import InvalidSpec, Unsupported

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from pydantic import Field, SecretStr
 
-from gridjobs.http import HttpSettings
 from gridjobs.model.units import SecondsField
+from gridjobs.transport.http.client import HttpSettings
 
 
 class SCNetSettings(HttpSettings):

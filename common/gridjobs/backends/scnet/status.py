@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta, timezone
 
-from gridjobs.hosted.replies import Row, moment
+from gridjobs.families.web.replies import Row, moment
 from gridjobs.model.handle import JobHandle
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.status import Cause, JobState, JobStatus

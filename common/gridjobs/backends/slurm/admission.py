@@ -7,11 +7,11 @@ import re
 import time
 from collections.abc import Sequence
 
-from gridjobs.aio import Batcher
 from gridjobs.backends.slurm.capacity import is_usable
 from gridjobs.backends.slurm.request import Request
 from gridjobs.backends.slurm.tracker import Tracker
 from gridjobs.backends.slurm.transport import Transport
+from gridjobs.concurrency.tasks import Batcher
 from gridjobs.model.errors import GridError, NoRoom, Rejected
 from gridjobs.model.handle import JobRef
 from gridjobs.model.status import JobState

@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gridjobs.aio import Batcher, each
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
 from gridjobs.backends.slurm import doctor, listing, sbatch
 from gridjobs.backends.slurm.accounting import Accounting
@@ -32,13 +31,14 @@ from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.tracker import Tracker, by_cluster, by_task, lookup_id
 from gridjobs.backends.slurm.transport import Transport
 from gridjobs.backends.slurm.twins import Twins
-from gridjobs.hosts import Host, LocalHost, ssh_host, staging
+from gridjobs.concurrency.tasks import Batcher, each
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import GridError, JobNotFound, Rejected
 from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobStatus
+from gridjobs.transport.hosts import Host, LocalHost, ssh_host, staging
 
 _FIELDS = SCRIPTED_FIELDS | {"image", "secrets", "cpus", "memory", "gpus", "gpu_type", "disk", "tasks", "nodes"}
 _FIELDS |= {"time_limit", "partition", "account", "inputs", "outputs"}

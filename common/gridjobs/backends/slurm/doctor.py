@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from gridjobs.backend import Check
 from gridjobs.backends.slurm.accounting import Accounting
 from gridjobs.backends.slurm.transport import Search, Transport
-from gridjobs.hosts import Host
 from gridjobs.model.errors import GridError
+from gridjobs.transport.hosts import Host
 
 
 async def diagnose(

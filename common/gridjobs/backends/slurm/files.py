@@ -11,10 +11,10 @@ from gridjobs.backend import Chunk
 from gridjobs.backends.slurm import patterns
 from gridjobs.backends.slurm.records import Record, expand_hosts
 from gridjobs.backends.slurm.tracker import Tracker, native_index
-from gridjobs.hosts import Host
-from gridjobs.hosts.base import CHUNK
 from gridjobs.launch.result import MARK
 from gridjobs.model.handle import JobRef
+from gridjobs.transport.hosts import Host
+from gridjobs.transport.hosts.base import CHUNK
 
 # A requeued job writes its file anew, so a cursor holds a checksum of the bytes just before its offset.
 _OVERLAP = 64

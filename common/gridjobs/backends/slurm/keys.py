@@ -12,12 +12,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from gridjobs.aio import spawn
 from gridjobs.backend import Submission
 from gridjobs.backends.slurm.accounting import Accounting
 from gridjobs.backends.slurm.records import Record
 from gridjobs.backends.slurm.request import full_name
 from gridjobs.backends.slurm.transport import Search, Transport
+from gridjobs.concurrency.tasks import spawn
 from gridjobs.model.errors import Rejected
 
 _DAY = 86400

@@ -10,7 +10,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gridjobs.aio import each
 from gridjobs.backend import Found, Submission
 from gridjobs.backends.slurm import sbatch
 from gridjobs.backends.slurm.accounting import Accounting
@@ -21,12 +20,13 @@ from gridjobs.backends.slurm.request import Request, needs_positions
 from gridjobs.backends.slurm.seals import KeyFolder
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.transport import Transport
-from gridjobs.hosts import Host
+from gridjobs.concurrency.tasks import each
 from gridjobs.launch import seal
 from gridjobs.model.errors import GridError, InvalidSpec, Rejected
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.spec import JobSpec
+from gridjobs.transport.hosts import Host
 
 # A shorter script travels in one piece.
 _CUTTABLE_BYTES = 16 * 1024

@@ -16,9 +16,9 @@ from gridjobs.backends.slurm.files import path_in
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.tracker import Tracker, lookup_id
 from gridjobs.backends.slurm.transport import Transport
-from gridjobs.hosts import Host
 from gridjobs.model.errors import AuthError, GridError
 from gridjobs.model.handle import JobRef
+from gridjobs.transport.hosts import Host
 
 _SURVEY_SECONDS = 10.0
 _NEWCOMER_SECONDS = 3.0

@@ -23,10 +23,10 @@ from gridjobs.backends.slurm.request import (
 )
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.transport import Transport
-from gridjobs.hosts import Host
 from gridjobs.model.errors import InvalidSpec, Unsupported
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.values import as_source
+from gridjobs.transport.hosts import Host
 
 _FOLDER_MEMORY = 5.0
 

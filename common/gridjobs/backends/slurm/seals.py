@@ -9,12 +9,12 @@ import contextlib
 import posixpath
 import time
 
-from gridjobs.hosts import Host
 from gridjobs.launch import closing, seal
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.model.errors import Rejected
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import digest
+from gridjobs.transport.hosts import Host
 
 
 def ledger_beside(marks_folder: str) -> str:

@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
-from gridjobs.hosts.settings import SshSettings, Target
-from gridjobs.http import TlsSettings
+from gridjobs.transport.hosts.settings import SshAddress, SshSettings
+from gridjobs.transport.http.client import TlsSettings
 
 API_VERSIONS = range(45, 37, -1)
 _TOKEN_SOURCES = ("token", "token_file", "token_command")
@@ -62,7 +62,7 @@ class SlurmSettings(SshSettings, TlsSettings):
             if getattr(self, name) != fields[name].default:
                 raise ValueError(f"{name} does not apply to {address.scheme}://")
         if self.ssh_url:
-            Target.of_url(self.ssh_url)
+            SshAddress.of_url(self.ssh_url)
         elif given := self.ssh_given():
             raise ValueError(f"{given[0]} is for SSH, which needs slurm+ssh:// or files=ssh://...")
         return self

@@ -28,7 +28,7 @@ _WAITING = ElementStatus(state=JobState.QUEUED, reason="Slurm does not know this
 
 
 @dataclass(slots=True)
-class Job:
+class TrackedJob:
     """`records` are by native task, with a plain job's under None. `answer` is what the controller last said."""
 
     records: dict[int | None, Record] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Tracker:
         self._lost_after = lost_after
         self._pruned_at = time.monotonic()
         self._no_usage_until = 0.0
-        self.jobs: dict[JobRef, Job] = {}
+        self.jobs: dict[JobRef, TrackedJob] = {}
         self.newest_at = 0.0
         """When a queued job was last seen for the first time."""
 
@@ -126,9 +126,9 @@ class Tracker:
         current = await self._transport.current(dict.fromkeys(map(lookup_id, refs)), cluster)
         now = time.monotonic()
         answers: dict[JobRef, JobStatus | GridError] = {}
-        changed: dict[JobRef, Job] = {}
+        changed: dict[JobRef, TrackedJob] = {}
         for count, ref in enumerate(refs, 1):
-            job = self.jobs.get(ref) or self.jobs.setdefault(ref, Job())
+            job = self.jobs.get(ref) or self.jobs.setdefault(ref, TrackedJob())
             job.asked_at, answer = now, current.get(lookup_id(ref), ())
             if job.status and job.is_whole and (answer is job.answer or answer == job.answer):
                 answers[ref] = job.status
@@ -147,7 +147,7 @@ class Tracker:
                 await asyncio.sleep(0)
         return answers
 
-    async def _complete(self, jobs: Mapping[JobRef, Job], cluster: str) -> GridError | None:
+    async def _complete(self, jobs: Mapping[JobRef, TrackedJob], cluster: str) -> GridError | None:
         """Add what only the database has: purged jobs, which must be asked for, and usage, which may."""
         if any(job.missing for job in jobs.values()):
             try:
@@ -162,7 +162,7 @@ class Tracker:
                 self._no_usage_until = time.monotonic() + _USAGE_REST
         return None
 
-    async def _add_usage(self, jobs: Mapping[JobRef, Job], cluster: str) -> None:
+    async def _add_usage(self, jobs: Mapping[JobRef, TrackedJob], cluster: str) -> None:
         for pause in (0, *_USAGE_PAUSES):
             jobs = {r: job for r, job in jobs.items() if _lacks_usage(job) and (not pause or _worth_usage(job))}
             if not jobs or not self._accounting.exists:
@@ -170,7 +170,7 @@ class Tracker:
             await asyncio.sleep(pause)
             await self._add_accounted(jobs, cluster)
 
-    async def _add_accounted(self, jobs: Mapping[JobRef, Job], cluster: str) -> None:
+    async def _add_accounted(self, jobs: Mapping[JobRef, TrackedJob], cluster: str) -> None:
         ids = dict.fromkeys(map(lookup_id, jobs))
         past = for_ids(await self._accounting.records(ids, cluster), ids)
         for ref, job in jobs.items():
@@ -189,7 +189,7 @@ class Tracker:
             if None not in job.records and job.records:
                 job.missing -= {None}
 
-    def _conclude(self, ref: JobRef, job: Job) -> JobStatus | None:
+    def _conclude(self, ref: JobRef, job: TrackedJob) -> JobStatus | None:
         records = {task: record for task, record in job.records.items() if task not in job.missing}
         job.missing_since = (job.missing_since or time.time()) if job.missing else None
         if not records:
@@ -201,7 +201,7 @@ class Tracker:
             self.newest_at = time.monotonic()
         return job.status
 
-    def _gap(self, job: Job, task: int, others: Collection[Record]) -> ElementStatus:
+    def _gap(self, job: TrackedJob, task: int, others: Collection[Record]) -> ElementStatus:
         """Slurm keeps no record of a task that was cancelled alone before its start."""
         since = job.missing_since or time.time()
         if all(record.is_over for record in others):
@@ -238,7 +238,7 @@ def by_cluster(refs: Sequence[JobRef]) -> dict[str, list[JobRef]]:
     return groups
 
 
-def _take(job: Job, ref: JobRef, answer: Sequence[Record]) -> None:
+def _take(job: TrackedJob, ref: JobRef, answer: Sequence[Record]) -> None:
     fresh = by_task(ref, answer)
     for task, record in fresh.items():
         known = job.records.get(task)
@@ -254,12 +254,12 @@ def _take(job: Job, ref: JobRef, answer: Sequence[Record]) -> None:
     )
 
 
-def _lacks_usage(job: Job) -> bool:
+def _lacks_usage(job: TrackedJob) -> bool:
     records = job.records.values()
     return all(record.is_over for record in records) and any(r.nodes and not r.accounted for r in records)
 
 
-def _worth_usage(job: Job) -> bool:
+def _worth_usage(job: TrackedJob) -> bool:
     return any(
         not record.accounted
         and record.ended - record.started >= _WORTH_USAGE_SECONDS

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gridjobs.aio import each
 from gridjobs.backends.slurm.lookup import Lookup
 from gridjobs.backends.slurm.seals import KeyFolder
 from gridjobs.backends.slurm.tracker import Tracker
+from gridjobs.concurrency.tasks import each
 from gridjobs.launch.seal import CUT_CODE, TWIN_CODE
 from gridjobs.model.errors import GridError, Rejected, Unavailable
 from gridjobs.model.handle import JobRef

@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from gridjobs.aio import Batcher
 from gridjobs.backends.tes.settings import TesSettings
-from gridjobs.http import HttpClient, read_json, segment
+from gridjobs.concurrency.tasks import Batcher
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
+from gridjobs.transport.http.client import HttpClient, read_json, segment
 
 Task = dict[str, Any]
 MAX_PAGE_SIZE = 2047

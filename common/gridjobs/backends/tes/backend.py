@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from gridjobs.aio import Batcher, each
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Found, Submission
 from gridjobs.backends.tes import keys
 from gridjobs.backends.tes.api import MAX_PAGE_SIZE, Api, Task
@@ -17,6 +16,7 @@ from gridjobs.backends.tes.render import OWNER_TAG, SPEC_TAG, is_sealed, render_
 from gridjobs.backends.tes.settings import TesSettings
 from gridjobs.backends.tes.status import complaints, read_time, state_name, state_of, status_of, tags_of
 from gridjobs.launch.script import CONTAINER_CODES
+from gridjobs.concurrency.tasks import Batcher, each
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import AuthError, GridError, Rejected, Unavailable
 from gridjobs.model.filters import JobFilter

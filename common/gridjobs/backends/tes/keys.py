@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from datetime import UTC, datetime
 
-from gridjobs.aio import each
 from gridjobs.backends.tes.api import MAX_PAGE_SIZE, Api, Task
 from gridjobs.backends.tes.render import KEY_TAG
 from gridjobs.backends.tes.status import read_time, state_of, tags_of
+from gridjobs.concurrency.tasks import each
 from gridjobs.model.errors import GridError, JobNotFound
 
 _FEW_KEYS = 4

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from pydantic import Field, SecretStr, model_validator
 
-from gridjobs.http import HttpSettings
+from gridjobs.transport.http.client import HttpSettings
 
 
 class TesSettings(HttpSettings):

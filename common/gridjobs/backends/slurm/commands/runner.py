@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from shlex import quote
 
 from gridjobs.backends.slurm.transport import error_from
-from gridjobs.hosts import Completed, Host
 from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavailable
+from gridjobs.transport.hosts import Completed, Host
 
 # What a user's start-up files may set that would hide jobs, or break sign-in once it has expired.
 _UNSET = (

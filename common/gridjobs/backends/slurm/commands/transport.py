@@ -17,8 +17,8 @@ from gridjobs.backends.slurm.records import Node, Partition, Record, for_ids
 from gridjobs.backends.slurm.request import DEFAULT_MAX_ARRAY_SIZE, Request
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.transport import NoAccounting, Search, Transport, error_from
-from gridjobs.hosts import Host
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable, Unsupported
+from gridjobs.transport.hosts import Host
 
 _SUBMITTED = re.compile(r"Submitted batch job (\d+)(?: on cluster ([\w.-]+))?", re.ASCII)
 _PARSABLE = re.compile(r"^(\d+)(?:;([\w.-]+))?$", re.ASCII | re.MULTILINE)

@@ -17,8 +17,8 @@ from typing import Any
 from gridjobs.backends.slurm.records import Record, for_ids, is_over
 from gridjobs.backends.slurm.rest import decode
 from gridjobs.backends.slurm.rest.client import Client, NoSuchPath
-from gridjobs.http import read_each
 from gridjobs.model.errors import JobNotFound, Rejected
+from gridjobs.transport.http.client import read_each
 
 States = Mapping[str, tuple[str, ...]]
 _FEW = 32

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gridjobs.backends.slurm.settings import SlurmSettings
-from gridjobs.hosts import LocalHost
 from gridjobs.model.errors import AuthError, InvalidSettings
+from gridjobs.transport.hosts import LocalHost
 
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 _RENEW_AHEAD = 60.0

@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from gridjobs.aio import each
 from gridjobs.backends.slurm import sbatch
 from gridjobs.backends.slurm.records import Node, Partition, Record
 from gridjobs.backends.slurm.request import DEFAULT_MAX_ARRAY_SIZE, Request
@@ -21,8 +20,9 @@ from gridjobs.backends.slurm.rest.controller import FEW_WITHOUT_STATES, Controll
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import API_VERSIONS, SlurmSettings
 from gridjobs.backends.slurm.transport import Search, Transport, error_from
-from gridjobs.http import read_each
+from gridjobs.concurrency.tasks import each
 from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable, Unsupported
+from gridjobs.transport.http.client import read_each
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 4.0

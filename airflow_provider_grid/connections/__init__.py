@@ -1,0 +1,1 @@
+"""From Airflow's connections and variables to clusters and secrets."""

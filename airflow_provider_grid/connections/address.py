@@ -1,0 +1,118 @@
+"""From an Airflow connection to a cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import pkgutil
+import re
+import textwrap
+import weakref
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from airflow.sdk import BaseHook
+from airflow.sdk.log import mask_secret
+
+from airflow_provider_grid.connections.forms import GENERIC_TYPE, conn_type_of, extra_names
+from airflow_provider_grid.runtime.task import off_loop
+from gridjobs.backend import registry
+from gridjobs.backend.settings import Settings
+from gridjobs.client.cluster import Cluster
+from gridjobs.concurrency.tasks import Batcher
+from gridjobs.model.errors import InvalidSettings
+
+# Other providers' connection types. Each function takes (connection, extras, overrides) and returns settings and url.
+_ADAPTERS = {
+    "ssh": "airflow_provider_grid.connections.ssh:settings_of",
+    "google_cloud_platform": "airflow_provider_grid.connections.google:settings_of",
+}
+_PEM = re.compile(r"(-----BEGIN [A-Z ]+-----)([A-Za-z0-9+/= ]+)(-----END [A-Z ]+-----)")
+_lookups: weakref.WeakValueDictionary[tuple[Any, str], Batcher[None, Settings]] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class ClusterAddress:
+    """Names a cluster without a secret, so that it can be stored with a trigger.
+
+    `overrides` are settings, `url` among them, that win over the connection's.
+    """
+
+    conn_id: str | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return str(self.overrides.get("url") or self.conn_id or registry.DEFAULT_URL)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value}
+
+    def cluster(self) -> Cluster:
+        return Cluster(self._settings())
+
+    async def acluster(self) -> Cluster:
+        """Like `cluster`. Those who ask together share one look-up, and the SDK is imported off the loop."""
+        key = asyncio.get_running_loop(), json.dumps(self.to_dict(), sort_keys=True)
+        lookup = _lookups.setdefault(key, Batcher(lambda _: off_loop(self._settings), linger=0.1))
+        return await off_loop(Cluster, await lookup.ask([]))
+
+    def _settings(self) -> Settings:
+        if fake := registry.redirected():
+            return fake
+        overrides = {name: value for name, value in self.overrides.items() if value is not None}
+        connection = None if self.conn_id is None else BaseHook.get_connection(self.conn_id)
+        try:
+            given = (_read(connection, overrides) if connection else {}) | overrides
+            return _checked(given.pop("url", registry.DEFAULT_URL), given)
+        except InvalidSettings as error:
+            where = f"The connection {self.conn_id!r} cannot be used. " if connection else ""
+            raise InvalidSettings(f"{where}{error}") from None
+
+
+def _read(connection: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        extras = json.loads(connection.extra or "{}")
+        # The form stores every box, filled in or not.
+        extras = {name: value for name, value in extras.items() if value not in (None, "")}
+    except (ValueError, AttributeError):
+        raise InvalidSettings("Its extra is not a JSON object") from None
+    # A connection that is given as a URI has its type's underscores as hyphens.
+    kind = (connection.conn_type or GENERIC_TYPE).replace("-", "_")
+    if kind in _ADAPTERS:
+        return dict(pkgutil.resolve_name(_ADAPTERS[kind])(connection, extras, overrides))
+    if kind.partition("_")[0] != GENERIC_TYPE:
+        raise InvalidSettings(f"Its type is {kind!r}; make it {GENERIC_TYPE!r}, or one of the types named Grid")
+    url = overrides.get("url") or extras.get("url")
+    if not url:
+        raise InvalidSettings('It needs the extra "url", such as {"url": "slurm+ssh://me@login.example.org"}')
+    for name in ("host", "login", "port", "schema"):
+        if getattr(connection, name):
+            raise InvalidSettings(f"Its {name} would not be used; the extra 'url' says where the cluster is")
+    model = registry.model_for(url)
+    if kind not in (GENERIC_TYPE, conn_type_of(model)):
+        raise InvalidSettings(f"Its type is {kind!r}, but its URL is for {conn_type_of(model)!r}")
+    settings = {extra: name for name, extra in extra_names(model).items()}
+    given = {settings.get(name, name): value for name, value in extras.items()}
+    if connection.password:
+        # The user may be among the extras, and decide what the box stands for.
+        box = model.password_field_for(f"{url}{'&' if '?' in url else '?'}user=x" if "user" in given else url)
+        if box is None:
+            raise InvalidSettings(f"It has a password, and {url.partition(':')[0]}:// takes none")
+        if box in given:
+            raise InvalidSettings(f"It gives {box} twice: as its password, and as an extra")
+        given[box] = connection.password
+    return given
+
+
+def _checked(url: str, given: dict[str, Any]) -> Settings:
+    model = registry.model_for(url)
+    for name in given.keys() & model.secret_fields():
+        if not isinstance(given[name], str):
+            given[name] = json.dumps(given[name])
+        # A password box is one line, so a key that is pasted into it loses its line breaks.
+        if "\n" not in given[name] and (key := _PEM.fullmatch(given[name].strip())):
+            given[name] = "\n".join([key[1], *textwrap.wrap(key[2].replace(" ", ""), 64), key[3], ""])
+        mask_secret(given[name])
+    return registry.stored_settings(url, **given)

@@ -1,0 +1,43 @@
+"""Reads the secrets that a task names."""
+
+from __future__ import annotations
+
+import json
+
+from airflow.sdk import BaseHook, Variable
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import mask_secret
+
+from gridjobs.backend import registry
+from gridjobs.model.errors import InvalidSettings
+
+
+def read_secret(source: str, what: str) -> str:
+    """Return the value of `NAME` or `var:NAME`, `conn:ID` (its password) or `conn:ID:FIELD`.
+
+    Errors name `what` and never the source, in case that is the secret itself.
+    """
+    if registry.redirected():
+        return f"<{source}>"
+    if source.startswith("conn:"):
+        conn_id, _, part = source.removeprefix("conn:").partition(":")
+        value, kind = _of_connection(conn_id, part or "password"), "a connection, or a field of one,"
+    else:
+        value, kind = Variable.get(source.removeprefix("var:"), default=None), "an Airflow Variable"
+    if value is None:
+        raise InvalidSettings(f"{what} names {kind} that is not defined")
+    text = value if isinstance(value, str) else json.dumps(value)
+    mask_secret(text)
+    return text
+
+
+def _of_connection(conn_id: str, part: str) -> object:
+    try:
+        connection = BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        return None
+    if part == "uri":
+        return connection.get_uri()
+    if part in ("password", "login", "host", "port", "schema"):
+        return getattr(connection, part)
+    return connection.extra_dejson.get(part)

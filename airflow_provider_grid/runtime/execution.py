@@ -1,0 +1,297 @@
+"""One visit of a job's task to a worker: gives the life cycle its identity, its store and its way to wait."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from airflow.sdk import RetryAction
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout, TaskDeferred
+
+from airflow_provider_grid.connections.address import ClusterAddress
+from airflow_provider_grid.connections.secrets import read_secret
+from airflow_provider_grid.operators.arguments import RUN_OPTIONS, SECRET_PREFIXES, SPEC_FIELDS
+from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView, off_loop
+from airflow_provider_grid.triggers.job import GridJobTrigger, news_of
+from gridjobs.backend import registry
+from gridjobs.client import submitter
+from gridjobs.client.blocking import block_on
+from gridjobs.client.cluster import Cluster
+from gridjobs.launch.function import value_of
+from gridjobs.lifecycle.policy import RunOptions
+from gridjobs.lifecycle.record import MemoryStore, Store, Turn
+from gridjobs.lifecycle.run import Run
+from gridjobs.lifecycle.standalone import drive
+from gridjobs.lifecycle.steps import Done, News, Wait
+from gridjobs.lifecycle.stopping import cancel_task
+from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec, JobFailed, Rejected, Unsupported
+from gridjobs.model.spec import JobSpec
+from gridjobs.model.status import Cause, JobState, JobStatus
+
+if TYPE_CHECKING:
+    from airflow_provider_grid.operators.job import GridJobOperator
+
+RECORD_KEY = "gridjobs"
+_ALARM_GRACE_SECONDS = 60
+
+
+@contextlib.contextmanager
+def without_retries() -> Iterator[None]:
+    """Fail for good on what another try cannot mend. A connection or a sign-in may be mended by then."""
+    try:
+        yield
+    except (InvalidSpec, Unsupported, Rejected) as error:
+        raise AirflowFailException(str(error)) from None
+
+
+def check_may_defer(cluster: Cluster, executor: str | None) -> None:
+    """Refuse to hand a job of this host to a triggerer that may be on another."""
+    from airflow.sdk.execution_time import task_runner
+
+    in_dag_test = "InProcess" in type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__
+    if not cluster._backend.capabilities.same_host or in_dag_test:
+        return
+    # Entries are `name` or `alias:name`, and the first is the default.
+    entries = [entry.strip() for entry in (conf.get("core", "executor", fallback=None) or "LocalExecutor").split(",")]
+    name = next((entry for entry in entries if executor in (None, *entry.split(":"))), executor or "")
+    # Inside its pods, that executor gives the setting as LocalExecutor.
+    name = "KubernetesExecutor" if os.environ.get("AIRFLOW_IS_K8S_EXECUTOR_POD") else name
+    if name.replace(":", ".").rpartition(".")[2] != "LocalExecutor" and not conf.getboolean(
+        "grid", "single_host", fallback=False
+    ):
+        raise Unsupported(
+            f"A local:// job can be watched only from the host that started it, and under {name} the triggerer may "
+            "be on another. Give the conn_id of a cluster, or deferrable=False; "
+            "or, if all of Airflow runs on one machine, set AIRFLOW__GRID__SINGLE_HOST=True"
+        )
+
+
+class _StateStore:
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self.read_only = False
+
+    async def load(self) -> dict[str, Any] | None:
+        data: dict[str, Any] | None = await off_loop(self._store.get, RECORD_KEY)
+        return data
+
+    async def save(self, data: dict[str, Any]) -> None:
+        if not self.read_only:
+            await off_loop(self._store.set, RECORD_KEY, data)
+
+
+class _WorkerReporter(TaskReporter):
+    """Also publishes a job's handle as soon as it is submitted."""
+
+    def __init__(self, logger: Any, ti: Any, clusters: Mapping[str, Cluster]) -> None:
+        super().__init__(logger, ti and TaskView(ti))
+        self._ti = ti
+        self._clusters = clusters
+        self._handle = ""
+
+    async def changed(self, cluster: str, status: JobStatus) -> None:
+        if status.handle.refs and (page := self._clusters[cluster]._settings.job_url):
+            status = replace(status, url=page.replace("{id}", quote(status.handle.id)))
+        await super().changed(cluster, status)
+        if self._ti and not status.state.ended and str(status.handle) != self._handle:
+            self._handle = str(status.handle)
+            await off_loop(self._ti.xcom_push, "handle", self._handle)
+
+
+class Execution:
+    def __init__(self, operator: GridJobOperator, context: Mapping[str, Any]) -> None:
+        self._operator = operator
+        self._context: Any = context
+        # A unit test may call `execute` with no context at all.
+        in_airflow = "task_state_store" in context
+        self._ti = context["ti"] if in_airflow else None
+        self._store: Store = _StateStore(context["task_state_store"]) if in_airflow else MemoryStore()
+        self._defers = operator.deferrable and in_airflow and not registry.redirected()
+        self._targets: dict[str, ClusterAddress] = {}
+        self._clusters: dict[str, Cluster] = {}
+        self._secrets: list[str] = []
+        self._run: Run | None = None
+        self._reporter = _WorkerReporter(operator.log, self._ti, self._clusters)
+
+    def go_on(self, event: dict[str, Any] | None = None) -> Any:
+        """Take the task as far as this worker can: to its value, its failure or its next deferral."""
+        operator = self._operator
+        try:
+            operator._stoppable = True
+            with without_retries():
+                step = self._step(None if event is None else news_of(event))
+            if isinstance(step, Wait) and self._is_marked():
+                # Airflow would refuse the deferral, so no trigger would cancel the jobs.
+                raise AirflowFailException("The task was marked while its job was being submitted")
+        except BaseException as error:
+            operator._stoppable = False
+            self.clean_up_after(error)
+            raise
+        finally:
+            operator._stoppable = False
+            operator.job_url = self._reporter.url
+            self._close()
+        if isinstance(step, Wait):
+            trigger = GridJobTrigger.of(step, self._targets, owned=True, secrets=self._secrets)
+            raise TaskDeferred(trigger=trigger, method_name="execute_complete")
+        return self._conclude(step)
+
+    def _step(self, news: News | None) -> Wait | Done:
+        operator = self._operator
+        detach = not operator.wait_for_completion
+        if operator.execution_timeout and not detach:
+            _postpone_alarm()
+        self._connect()
+        if news is None and self._targets == {registry.DEFAULT_URL: ClusterAddress()}:
+            operator.log.info("No conn_id is given, so the job runs on this machine (local://)")
+        for name, cluster in self._clusters.items():
+            found = cluster._settings.backend_name
+            if operator.backend not in (None, found) and not registry.redirected():
+                raise InvalidSettings(f"{type(operator).__name__} is for {operator.backend}, but {name} is {found}")
+            if self._defers and not detach:
+                check_may_defer(cluster, operator.executor)
+        self._run = run = Run(
+            self._spec(),
+            self._clusters,
+            self._options(detach),
+            self._store,
+            self._turn(),
+            self._reporter,
+            detach=detach,
+        )
+        for status in news.statuses.values() if news else ():
+            self._reporter.url = status.url or self._reporter.url
+        return block_on(run.advance(news) if self._defers else drive(run, should_cancel=_never))
+
+    def _connect(self) -> None:
+        self._targets = {target.name: target for target in self._operator.targets()}
+        for name, target in self._targets.items():
+            if name not in self._clusters:
+                self._clusters[name] = target.cluster()
+
+    def _close(self) -> None:
+        for cluster in self._clusters.values():
+            block_on(cluster.close())
+
+    def _turn(self) -> Turn:
+        if (ti := self._ti) is None:
+            return Turn(label=self._operator.task_id)
+        index = f"[{ti.map_index}]" if ti.map_index not in (None, -1) else ""
+        label = f"{ti.dag_id}/{ti.run_id}/{ti.task_id}{index}"
+        # A clear raises max_tries, and a retry does not.
+        siblings = f"{label.removesuffix(index)}/{ti.max_tries}" if index else ""
+        return Turn(try_id=str(ti.try_number), generation=str(ti.max_tries), label=label, siblings=siblings)
+
+    def _with_secrets(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(sources := fields.get("secrets"), Mapping):
+            return dict(fields)
+        self._secrets += map(str, sources.values())
+        values = {name: read_secret(str(source), f"The secret {name}") for name, source in sources.items()}
+        return {**fields, "secrets": values}
+
+    def _spec(self) -> JobSpec:
+        operator = self._operator
+        spec = operator.build_spec(self._with_secrets(operator.given(SPEC_FIELDS)), self._context)
+        # A script's header, a native job or the site's defaults may name the job; else the task does.
+        if spec.name is None and not any(_is_named(spec, cluster) for cluster in self._clusters.values()):
+            return spec.replace(name=operator.task_id)
+        return spec
+
+    def _options(self, detach: bool) -> RunOptions:
+        options = self._operator.given(RUN_OPTIONS)
+        if str(options.get("webhook")).startswith(SECRET_PREFIXES):
+            options["webhook"] = None if registry.redirected() else read_secret(options["webhook"], "The webhook")
+        if isinstance(changes := options.get("per_cluster"), Mapping):
+            options["per_cluster"] = {name: self._with_secrets(fields) for name, fields in changes.items()}
+        return RunOptions(**options, timeout=None if detach else self._operator.execution_timeout)
+
+    def _value(self, done: Done) -> Any:
+        """The task may have been a function's when its job was submitted and be one no longer, or the reverse."""
+        outcome = done.checked()
+        if done.is_function is None or done.is_function == (self._operator.outcome_key != "return_value"):
+            return self._operator.task_value(outcome)
+        return value_of(outcome) if done.is_function else outcome.to_dict()
+
+    def _conclude(self, done: Done) -> Any:
+        operator, outcome = self._operator, done.outcome
+        try:
+            value = self._value(done)
+        except JobFailed:
+            if self._ti and operator.do_xcom_push:
+                self._ti.xcom_push(operator.outcome_key, outcome.to_dict())
+            codes = operator.skip_on_exit_code
+            skips = [codes] if isinstance(codes, int) else list(codes or ())
+            exited = outcome.state is JobState.FAILED and outcome.cause is Cause.EXIT_CODE
+            bad = [job for job in outcome.jobs if job.handle == outcome.handle]
+            items = [job.elements[i] for job in bad if job.elements for i in job.failed_indices]
+            # An array is skipped only if none of its elements failed in earnest.
+            if exited and outcome.exit_code in skips and all(item.exit_code in skips for item in items):
+                raise AirflowSkipException(f"The job ended with exit code {outcome.exit_code}") from None
+            raise
+        if self._ti and operator.do_xcom_push and operator.outcome_key != "return_value":
+            self._ti.xcom_push(operator.outcome_key, outcome.to_dict())
+        if "\n" in done.message or not operator.wait_for_completion:
+            operator.log.info("%s", done.message)
+        return value
+
+    def clean_up_after(self, error: BaseException) -> None:
+        """Cancel the task's jobs, unless a retry is coming that will find them again."""
+        if isinstance(self._store, _StateStore):
+            # SIGKILL follows SIGTERM after five seconds, and a later try learns of the cancel from the cluster.
+            self._store.read_only = True
+        try:
+            if self._retry_follows(error):
+                if self._run is not None:
+                    self._operator.log.info("Any job that was started is left for the next try")
+            elif self._run is not None:
+                block_on(self._run.cancel())
+            else:
+                with contextlib.suppress(Exception):
+                    self._connect()
+                block_on(cancel_task(self._store, self._clusters, self._reporter))
+        except Exception as trouble:
+            self._operator.log.warning("Could not finish cleaning up: %s", trouble)
+        finally:
+            self._close()
+
+    def _is_marked(self) -> bool:
+        with contextlib.suppress(Exception):
+            return TaskView(self._ti).state() in ("failed", "success", "skipped")
+        return False
+
+    def _retry_follows(self, error: BaseException) -> bool:
+        ti = self._ti
+        if ti is None or isinstance(error, AirflowFailException | AirflowTaskTimeout) or ti.try_number > ti.max_tries:
+            return False
+        try:
+            if (policy := self._operator.retry_policy) and isinstance(error, Exception):
+                tries = {"try_number": ti.try_number, "max_tries": ti.max_tries}
+                if policy.evaluate(exception=error, context=self._context, **tries).action is RetryAction.FAIL:
+                    return False
+            # SIGTERM comes both from a person's clear or mark and from an eviction.
+            return TaskView(ti).state() not in GIVEN_UP
+        except Exception:
+            return True
+
+
+async def _never() -> bool:
+    return False
+
+
+def _is_named(spec: JobSpec, cluster: Cluster) -> bool:
+    try:
+        return spec.script_path is not None or submitter.resolve(cluster._backend, spec).name is not None
+    except GridError:
+        return False
+
+
+def _postpone_alarm() -> None:
+    """Let the life cycle meet `execution_timeout` first, as it cancels and explains. The alarm stays behind it."""
+    if left := signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.setitimer(signal.ITIMER_REAL, left + _ALARM_GRACE_SECONDS)

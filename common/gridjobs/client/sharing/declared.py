@@ -1,0 +1,64 @@
+"""The files that a spec declares, in the form in which two tasks' are compared."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import posixpath
+import re
+from dataclasses import dataclass
+
+from gridjobs.model.errors import InvalidSpec
+from gridjobs.model.spec import JobSpec
+from gridjobs.transport.hosts import Host, LocalHost, staging
+
+OUTPUT = "output"
+# Until the job has made it, a name such as `results` may be a file's or a folder's.
+FILE_OR_FOLDER = "unknown"
+_EXTENSION = re.compile(r"[^/]\.[A-Za-z0-9]*[A-Za-z][A-Za-z0-9]*$")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One entry of `inputs` or `outputs`. `files` has an input's digests by path, or else an output's kind."""
+
+    path: str
+    files: dict[str, str]
+
+
+def sha256_of(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_named_like_a_file(inside: str, outside: str) -> bool:
+    return not (inside.endswith("/") or outside.endswith("/")) and bool(_EXTENSION.search(inside))
+
+
+async def declared(host: Host, folder: str, spec: JobSpec) -> list[Declared]:
+    """Return a spec's inputs, and those of its outputs that are not known to be folders."""
+    found = []
+    for inside, (source, entries) in (await staging.input_trees(spec)).items():
+        files = [entry.path for entry in entries if entry.kind == "file"]
+        found.append(Declared(inside, await asyncio.to_thread(_digests, inside, source, files)))
+    for inside, outside in spec.outputs.items():
+        if kind := await _kind_of(host, folder, inside, outside):
+            found.append(Declared(path := posixpath.normpath(inside), {path: kind}))
+    return found
+
+
+def _digests(inside: str, source: str, files: list[str]) -> dict[str, str]:
+    try:
+        return {staging.join(inside, path): sha256_of(staging.join(source, path)) for path in files}
+    except OSError as error:
+        raise InvalidSpec(f"The input {inside!r} cannot be copied. Cannot read it: {error}") from None
+
+
+async def _kind_of(host: Host, folder: str, inside: str, outside: str) -> str | None:
+    path = posixpath.join(folder, inside)
+    if inside.endswith("/") or outside.endswith("/") or await host.real(path):
+        return None
+    if await LocalHost().real(await staging.target_of(outside)):
+        return None
+    is_file = is_named_like_a_file(inside, outside) or await host.walk(path)
+    return OUTPUT if is_file else FILE_OR_FOLDER

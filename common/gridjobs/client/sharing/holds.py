@@ -1,0 +1,280 @@
+"""A task's hold on its declared files, in a work directory that others use too.
+
+A task posts its hold and then looks at the others', so of two that race at least one sees the other. The one with
+the higher id steps back until the lower has won or lost.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import posixpath
+import random
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from gridjobs.backend import Submission
+from gridjobs.client import arrays
+from gridjobs.client.session import Session
+from gridjobs.client.sharing.board import Board, Clash, Holder, Name, entry_name, path_mark
+from gridjobs.client.sharing.declared import FILE_OR_FOLDER, OUTPUT, Declared, declared
+from gridjobs.concurrency.tasks import finish, spawn
+from gridjobs.model.errors import GridError, Rejected, Unavailable
+from gridjobs.model.handle import JobHandle
+from gridjobs.model.spec import JobSpec
+from gridjobs.model.status import JobState, JobStatus
+from gridjobs.transport.hosts import Host
+
+log = logging.getLogger(__name__)
+ADVICE = "Use the connection's setting `scratch` in place of a shared workdir, so that each task gets its own folder"
+_DAY = 86400
+_OUTPUTS = (OUTPUT, FILE_OR_FOLDER)
+_SHORTEST_SILENCE = 10
+_FORBIDDEN = re.compile(r"permission denied|not permitted|read-only file system", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Owner:
+    """`mark` is the same for all of a task's attempts and replicas. `fetches`: somebody will copy its outputs."""
+
+    mark: str
+    label: str
+    fetches: bool
+
+
+@dataclass
+class _Rivals:
+    racing: list[str] = field(default_factory=list)
+    # Live holds with an output that does no harm if it is a folder: the hold, the path, and whose it is.
+    doubtful: list[tuple[str, str, str]] = field(default_factory=list)
+
+
+class Hold:
+    def __init__(self, session: Session, board: Board, job: Submission, owner: Owner) -> None:
+        settings, moment = session.backend.settings, time.time()
+        self._session = session
+        self._board = board
+        self._owner = owner
+        self._id = f"{owner.mark}-{job.token}-{int(moment)}-{secrets.token_hex(4)}"
+        self._entries: dict[Name, Declared] = {}
+        self._posted = False
+        self._holder = Holder(
+            label=owner.label,
+            url=settings.url,
+            token=job.token,
+            name=job.spec.name,
+            taken_at=moment,
+            seen_at=moment,
+            silent_for=max(settings.lost_after, _SHORTEST_SILENCE),
+            fetches_for=5 * settings.retry_for if owner.fetches and job.spec.outputs else None,
+        )
+
+    async def take(self, spec: JobSpec) -> None:
+        """Raise `Rejected` if a live task has declared the same files. After an outage it can be called again."""
+        board = self._board
+        for entry in () if self._entries else await declared(board.host, board.workdir, spec):
+            is_output = entry.files.get(entry.path) in _OUTPUTS
+            self._entries[entry_name(self._id, entry, is_output=is_output)] = entry
+        while self._entries:
+            names = await board.names()
+            rivals = await self._rivals(names)
+            if any(other < self._id for other in rivals.racing):
+                await self.withdraw()
+            elif not self._posted:
+                if await self._post():
+                    continue
+                return
+            elif not rivals.racing:
+                await self._win(names, rivals)
+                return
+            await asyncio.sleep(random.uniform(0.05, 0.3))
+            await self.show_life()
+
+    async def _post(self) -> bool:
+        board = self._board
+        try:
+            self._posted = True
+            await board.prepare()
+            await self.show_life()
+            for name, entry in self._entries.items():
+                await board.write(name.text, json.dumps(entry.files))
+        except Rejected as error:
+            await self.withdraw()
+            # A disk that is full may have room again by the time the inputs are copied, over those of a rival.
+            if not _FORBIDDEN.search(str(error)):
+                raise Rejected(f"{error}. Nothing was copied or submitted, as the task cannot hold its files") from None
+            log.warning("Nothing keeps other tasks from this one's files in %s. %s. %s", board.workdir, error, ADVICE)
+        except BaseException:
+            self._posted = False
+            raise
+        return self._posted
+
+    async def _win(self, names: Sequence[Name], rivals: _Rivals) -> None:
+        board, mine = self._board, self._holder
+        for hold, path, _ in rivals.doubtful:
+            await board.add_clash(hold, Clash(label=mine.label, path=path))
+        for path, label in {path: label for _, path, label in rivals.doubtful}.items():
+            await board.add_clash(self._id, Clash(label=label, path=path))
+        # The inputs are about to be copied anew, so what befell an earlier try at this submit no longer counts.
+        earlier = f"{self._owner.mark}-{mine.token}-"
+        await board.remove(n for n in names if n.hold.startswith(earlier) and n.hold != self._id and n.path == "all")
+        mine.granted = True
+        await self.show_life()
+        old = sorted({name.hold for name in names if name.kind == "task" and _age(name) > _DAY})
+        with contextlib.suppress(GridError):
+            for hold in random.sample(old, min(len(old), 2)):
+                await self._live_holder(hold, names, takes_over=False)
+            await board.remove(name for name in names if name.kind == "clash" and _age(name) > 90 * _DAY)
+
+    async def show_life(self, handle: JobHandle | None = None) -> None:
+        if self._posted:
+            self._holder.seen_at, self._holder.handle = time.time(), handle
+            await self._board.write(f"{self._id}.task", self._holder.model_dump_json())
+
+    async def keep_showing_life(self) -> None:
+        while True:
+            await asyncio.sleep(self._holder.silent_for / 4)
+            with contextlib.suppress(GridError):
+                await finish(self.show_life())
+
+    async def withdraw(self) -> None:
+        if self._posted:
+            self._posted = False
+            await self._board.remove([*self._entries, Name(f"{self._id}.task", self._id, "", "task")])
+
+    async def _rivals(self, names: Sequence[Name]) -> _Rivals:
+        rivals = _Rivals()
+        marked = {(name.hold, name.path) for name in names if name.kind == "clash"}
+        others = [name for name in names if name.kind == "file" and name.owner != self._owner.mark]
+        for own, entry in self._entries.items():
+            for other in filter(own.overlaps, others):
+                in_doubt = any(path == entry.path for _, path, _ in rivals.doubtful)
+                if in_doubt and (other.hold, other.path) in marked:
+                    continue
+                theirs = await self._board.files(other)
+                path = next((path for path, mine in entry.files.items() if _collide(mine, theirs.get(path))), None)
+                if path is None or (holder := await self._live_holder(other.hold, names)) is None:
+                    continue
+                if entry.files[path] == theirs[path] == FILE_OR_FOLDER:
+                    rivals.doubtful.append((other.hold, path, holder.label))
+                elif holder.granted:
+                    raise self._refusal(path, entry.files[path], theirs[path], holder)
+                else:
+                    rivals.racing.append(other.hold)
+                    if other.hold < self._id:
+                        return rivals
+        return rivals
+
+    def _refusal(self, path: str, mine: str, theirs: str, holder: Holder) -> Rejected:
+        job = f" (job {holder.handle.id})" if holder.handle else ""
+        role = "an output" if theirs in _OUTPUTS else "an input" if mine in _OUTPUTS else "an input with other content"
+        hint = ". If it is a folder, end its name with /" if mine in _OUTPUTS and theirs in _OUTPUTS else ""
+        return Rejected(
+            f"{posixpath.join(self._board.workdir, path)} is in use: {holder.label}{job} has not finished, and has it "
+            f"as {role}. Nothing was copied or submitted. {ADVICE}{hint}"
+        )
+
+    async def _live_holder(self, hold: str, names: Sequence[Name], *, takes_over: bool = True) -> Holder | None:
+        """Return whose a hold is, or clear it away if it has lapsed."""
+        if (holder := await self._board.holder(hold)) is not None:
+            status = await self._status_of(holder)
+            if _is_live(holder, status, self._session.backend.settings.url):
+                return holder
+            if holder.granted and (status is None or (holder.fetches_for is not None and _has_outputs(status))):
+                # Its process may yet come back, and must not take what it then finds for its own.
+                await self._board.add_clash(hold, Clash(label=self._holder.label if takes_over else "another task"))
+        # A hold is posted with its holder first, so one without is being taken down.
+        await self._board.remove(name for name in names if name.hold == hold and name.kind != "clash")
+        return None
+
+    async def _status_of(self, holder: Holder) -> JobStatus | None:
+        session, handle = self._session, holder.handle
+        if handle is None and holder.granted and time.time() - holder.seen_at > holder.silent_for:
+            since = datetime.fromtimestamp(holder.taken_at, UTC)
+            job = Submission(spec=JobSpec(name=holder.name), token=holder.token, fingerprint="", since=since)
+            found = (await session.backend.find([job])).get(holder.token)
+            handle = session.backend.handle(found.ref) if found else None
+        if handle is None or handle.backend != session.backend.settings.backend_name:
+            return None
+        answers = await session.backend.status(handle.refs)
+        for answer in answers.values():
+            if isinstance(answer, Unavailable):
+                raise answer
+        parts = [part for ref in handle.refs if isinstance(part := answers.get(ref), JobStatus)]
+        return arrays.combine(handle, parts) if len(parts) == len(handle.refs) else None
+
+
+def _collide(mine: str, theirs: str | None) -> bool:
+    return theirs is not None and (mine != theirs or mine in _OUTPUTS)
+
+
+def _age(name: Name) -> float:
+    taken_at = name.hold.split("-")[2:3]
+    return time.time() - int(taken_at[0]) if taken_at and taken_at[0].isdecimal() else 0
+
+
+def _has_outputs(status: JobStatus) -> bool:
+    return any(item.state is JobState.SUCCEEDED for _, item in arrays.elements_of(status))
+
+
+def _is_live(holder: Holder, status: JobStatus | None, url: str) -> bool:
+    if status is None:
+        # Another cluster may share the folder, and we cannot ask it.
+        elsewhere = holder.handle is not None and holder.url != url
+        return time.time() - holder.seen_at < (_DAY if elsewhere else holder.silent_for)
+    if not status.state.ended:
+        return True
+    ended_at = status.ended_at.timestamp() if status.ended_at else holder.seen_at
+    return holder.fetches_for is not None and _has_outputs(status) and time.time() - ended_at < holder.fetches_for
+
+
+@contextlib.asynccontextmanager
+async def holding(
+    session: Session, job: Submission, owner: Owner, in_flight: Collection[str], patience: float | None
+) -> AsyncIterator[list[JobHandle]]:
+    """Hold a job's files while they are copied and it is submitted. Add its handle to the list that this gives."""
+    made: list[JobHandle] = []
+    place = await session.call(lambda: session.backend.shared_folder(job), patience=patience)
+    if place is None:
+        yield made
+        return
+    hold = Hold(session, Board(*place), job, owner)
+    try:
+        await session.call(lambda: hold.take(job.spec), patience=patience)
+        pulse = spawn(hold.keep_showing_life())
+        try:
+            yield made
+        finally:
+            pulse.cancel()
+            await asyncio.wait([pulse])
+    finally:
+        # Without its handle, a hold still finds the job by its key.
+        with contextlib.suppress(GridError, TimeoutError):
+            async with asyncio.timeout(15):
+                await (hold.show_life(*made) if in_flight else hold.withdraw())
+
+
+async def check_unspoilt(host: Host, workdir: str, owner: str, tokens: Sequence[str]) -> None:
+    """Raise `Rejected` if another task may have overwritten the files of these jobs."""
+    board, prefixes = Board(host, workdir), tuple(f"{owner}-{token}-" for token in tokens)
+    for name in await board.names():
+        if name.kind != "clash" or not name.hold.startswith(prefixes) or not (clash := await board.clash(name)):
+            continue
+        if clash.path is None:
+            raise Rejected(
+                f"This task was away for so long that {clash.label} took over its files in {workdir}, so they cannot "
+                f"be trusted. {ADVICE}"
+            )
+        if name.path == path_mark(clash.path) and not await host.real(path := posixpath.join(workdir, clash.path)):
+            raise Rejected(f"{path} is also an output of {clash.label}, so it may be either task's. {ADVICE}")
+
+
+async def release(host: Host, workdir: str, owner: str) -> None:
+    board = Board(host, workdir)
+    await board.remove(name for name in await board.names() if name.owner == owner and name.kind != "clash")

@@ -1,0 +1,1 @@
+"""Tools for asyncio that know nothing of jobs: groups of tasks, the shared loop, and backing off."""

@@ -1,0 +1,1 @@
+"""What backends of one kind share: `batch` schedulers, and `web` platforms."""

@@ -1,0 +1,1 @@
+"""The ways to reach a cluster: `http`, and `hosts` that run commands and have files."""

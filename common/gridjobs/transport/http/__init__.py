@@ -1,0 +1,1 @@
+"""HTTP for the backends that speak it."""

@@ -1,0 +1,1 @@
+"""What happens inside a flow's process when it calls one of our tasks."""

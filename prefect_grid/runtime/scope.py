@@ -1,0 +1,175 @@
+"""What this process knows about one flow run: its records, and which call each belongs to.
+
+Task runs have no identity that outlives a retry, so a job is known by what it is, and by how many of its like the
+flow has asked for before it. All of this lives on the core's shared event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import json
+import weakref
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from uuid import UUID, uuid4
+
+import httpx
+
+from gridjobs.model.identity import digest
+from prefect_grid.runtime.caller import Caller, Tries, retries
+from prefect_grid.runtime.interrupts import Lookout
+from prefect_grid.runtime.matching import Owners, Wish
+from prefect_grid.server.api import Server
+from prefect_grid.server.records import TASK, Document
+
+_scopes: dict[UUID, Scope] = {}
+
+
+@dataclass
+class Hold:
+    """A call's right to drive a document. It must let go once a later try sets `replaced`."""
+
+    document: Document
+    replaced: asyncio.Event = field(default_factory=asyncio.Event)
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Scope:
+    def __init__(self, caller: Caller) -> None:
+        self.server = Server()
+        self.documents: dict[str, Document] = {}
+        # Of the run's jobs, so that a task which only waits for one masks them too.
+        self.secrets: set[str] = set()
+        self.owners = Owners(self.server)
+        self.lookout = Lookout()
+        # Whether Ctrl-C has stopped a call in this pass through the flow.
+        self.interrupted = False
+        self._announced = False
+        self._flow_run_id = caller.flow_run_ids[0] if caller.flow_run_ids else None
+        self._root = weakref.ref(caller.root or self)
+        self._loaded = False
+        self._pass = (caller.run_count, caller.pass_id)
+        self._claims: dict[str, Tries] = {}
+        self._named: dict[str, list[Document]] = {}
+        self._holds: dict[str, Hold] = {}
+        self._turn = asyncio.Lock()
+
+    @staticmethod
+    def of(caller: Caller) -> Scope:
+        for run_id, scope in list(_scopes.items()):
+            if run_id != caller.root_id and scope._root() is None and not scope._holds:
+                del _scopes[run_id]
+        if caller.root_id is None:
+            return Scope(caller)
+        if caller.root_id not in _scopes:
+            _scopes[caller.root_id] = Scope(caller)
+        return _scopes[caller.root_id]
+
+    def is_claimed(self, slot: str) -> bool:
+        """Return whether a call in this pass through the flow has asked for a slot's job."""
+        return slot in self._claims
+
+    def announce_ctrl_c(self, caller: Caller) -> None:
+        if not self._announced:
+            self._announced = True
+            caller.logger.warning(
+                "Ctrl-C: cancelling the jobs of this run's tasks. Another press may leave them running"
+            )
+
+    async def until_idle(self) -> None:
+        for hold in list(self._holds.values()):
+            await hold.released.wait()
+
+    async def refresh(self, caller: Caller) -> None:
+        """Have the documents as they are, for the caller's pass through the flow."""
+        async with self._turn:
+            await self._refresh(caller)
+
+    async def _refresh(self, caller: Caller) -> None:
+        self._root = weakref.ref(caller.root or self)
+        if caller.pass_id != self._pass[1] and caller.run_count >= self._pass[0]:
+            # When one of several awaited tasks fails the flow, the others live on into its retry.
+            await self._replace(list(self._holds.values()))
+            self._pass, self._claims, self._loaded = (caller.run_count, caller.pass_id), {}, False
+            self.interrupted = self._announced = False
+        if self._flow_run_id and (caller.distributed or not self._loaded):
+            held = {slot: hold.document for slot, hold in self._holds.items()}
+            found = await Document.all_of(self.server, self._flow_run_id, TASK) | held
+            self.documents, self._named = {}, {}
+            for slot in sorted(found, key=lambda slot: int(slot.rpartition("-")[2])):
+                self._add(found[slot])
+            self._loaded = True
+
+    @staticmethod
+    async def _replace(holds: list[Hold]) -> None:
+        for hold in holds:
+            hold.replaced.set()
+        for hold in holds:
+            await hold.released.wait()
+
+    @contextlib.asynccontextmanager
+    async def holding(self, caller: Caller, wish: Wish) -> AsyncIterator[Hold]:
+        """Give the caller the first document that fits, and that no other call in this pass has, or has had."""
+        async with self._turn:
+            await self._refresh(caller)
+            if caller.pass_id != self._pass[1]:
+                raise asyncio.CancelledError("a later try of the flow has taken over")
+            document = await self._claim(caller, wish)
+            slot = document.contents.slot
+            await self._replace([self._holds[slot]] if slot in self._holds else [])
+            wish.sign(document)
+            hold = self._holds[slot] = Hold(document)
+        try:
+            yield hold
+        finally:
+            del self._holds[slot]
+            hold.released.set()
+
+    def _add(self, document: Document) -> None:
+        contents = document.contents
+        self.documents[contents.slot] = document
+        for name in filter(None, (contents.slot.rpartition("-")[0], contents.known_as)):
+            self._named.setdefault(name, []).append(document)
+
+    async def _claim(self, caller: Caller, wish: Wish) -> Document:
+        names = filter(None, (wish.former_name, wish.name))
+        alike = list(dict.fromkeys(document for name in names for document in self._named.get(name, ())))
+        free = [document for document in alike if self._is_free(caller, document.contents.slot)]
+        while fitting := wish.fitting(alike, free):
+            if await self._take(caller, fitting[0].contents.slot):
+                return fitting[0]
+            free.remove(fitting[0])
+        for number in itertools.count():
+            slot = f"{wish.name}-{number}"
+            if slot not in self.documents and await self._take(caller, slot):
+                break
+        self._add(Document.new(self.server, self._flow_run_id, TASK, slot))
+        return self.documents[slot]
+
+    def _is_free(self, caller: Caller, slot: str) -> bool:
+        return slot not in self._claims or retries(caller.tries, self._claims[slot])
+
+    async def _take(self, caller: Caller, slot: str) -> bool:
+        if caller.distributed and slot not in self._claims:
+            holder = await self._claim_on_server(caller, slot)
+            if holder is not None:
+                self._claims[slot] = holder
+        if taken := self._is_free(caller, slot):
+            self._claims[slot] = caller.tries
+        return taken
+
+    async def _claim_on_server(self, caller: Caller, slot: str) -> Tries | None:
+        """Return who was first, if not we. A flow run's inputs are the one thing that Prefect keeps unique."""
+        run_id, key = caller.flow_run_ids[0], f"gridjobs-{digest(caller.pass_id, 8)}-{slot}"
+        claim = json.dumps({"tries": caller.tries, "call": uuid4().hex})
+        try:
+            await self.server.call(lambda client: client.create_flow_run_input(run_id, key, claim))
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != 409:
+                raise
+            first = await self.server.call(lambda client: client.read_flow_run_input(run_id, key))
+            # After a lost reply, the claim that is in the way is our own.
+            return None if first == claim else dict(json.loads(first)["tries"])
+        return None

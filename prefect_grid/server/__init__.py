@@ -1,0 +1,1 @@
+"""What we ask of the Prefect server, and what we keep there."""
