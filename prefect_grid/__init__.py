@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from prefect_grid.blocks import BLOCKS as _BLOCKS
-from prefect_grid.blocks import ClusterBlock
+from prefect_grid.blocks import BLOCKS as _BLOCKS, ClusterBlock
 from prefect_grid.decorators import grid_task
 from prefect_grid.deferring import arun_job_deferred, run_job_deferred
 from prefect_grid.hooks import cancel_flow_jobs

@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from prefect.blocks.core import Block
 from pydantic import ValidationError, create_model
 
-from gridjobs.backend import registry
-from gridjobs.backend.settings import Settings
-from gridjobs.client.blocking import BlockingCluster
-from gridjobs.client.cluster import Cluster
-from gridjobs.model.errors import InvalidSettings
-from gridjobs.model.validation import describe
+from gridjobs import BlockingCluster, Cluster, InvalidSettings
+from gridjobs.engine import DEFAULT_URL, Settings, describe, registry
+from gridjobs.engine.running import ClusterClient, client_of, settings_for, stored_settings
 
 # Prefect adds these when it serializes a block.
 _PREFECTS_OWN = ("block_type_slug", "_block_document_id", "_block_document_name", "_is_anonymous")
@@ -36,15 +33,18 @@ class ClusterBlock(Block, abc.ABC):
             raise InvalidSettings(f"Invalid settings: {describe(error, type(self))}") from None
         if registry.model_for(self.url) is not self.settings_model:
             raise InvalidSettings(f"{type(self).__name__} takes a URL such as {self.settings_model.example_url}")
-        registry.settings_for(self.url, **self._given())
+        settings_for(self.url, **self._given())
 
     def _given(self) -> dict[str, Any]:
         return given_settings(self.settings_model, dict(self))
 
     def connect(self) -> Cluster:
         """Return the cluster, as `gridjobs.connect` does."""
-        read = registry.stored_settings if self._block_document_id else registry.settings_for
+        read = stored_settings if self._block_document_id else settings_for
         return Cluster(read(self.url, **self._given()))
+
+    def __gridjobs_client__(self) -> ClusterClient:
+        return client_of(self.connect())
 
     def connect_blocking(self) -> BlockingCluster:
         """Return the cluster, as `gridjobs.connect_blocking` does."""
@@ -67,8 +67,8 @@ def _block_for(model: type[Settings]) -> type[ClusterBlock]:
     fields: dict[str, Any] = {key: (field.annotation, copy.copy(field)) for key, field in model.model_fields.items()}
     url = fields.pop("url")[1]
     url.examples = [model.example_url]
-    if model.example_url == registry.DEFAULT_URL:
-        url.default = registry.DEFAULT_URL
+    if model.example_url == DEFAULT_URL:
+        url.default = DEFAULT_URL
 
     class Described(ClusterBlock, abc.ABC):
         settings_model = model

@@ -10,12 +10,9 @@ from typing import Any, ParamSpec, TypeVar, overload
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
-from gridjobs.backend.registry import DEFAULT_URL
-from gridjobs.launch.function import check_function, function_spec, value_of
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.validation import suggest
+from gridjobs import InvalidSpec, JobSpec
+from gridjobs.engine import DEFAULT_URL, check_function, function_spec, suggest, value_of
+from gridjobs.engine.running import RunOptions
 from prefect_grid.runtime import jobs
 from prefect_grid.runtime.calls import awaiting, blocking
 from prefect_grid.runtime.clusters import ClustersOrBlocks, by_name

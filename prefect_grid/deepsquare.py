@@ -7,11 +7,10 @@ from decimal import Decimal
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.identity import digest
-from gridjobs.placement.planner import opened
+from gridjobs import Cluster, JobHandle
+from gridjobs.engine import digest
 from prefect_grid.runtime.calls import Call, awaiting, blocking
-from prefect_grid.runtime.clusters import ClusterOrBlock, name_of
+from prefect_grid.runtime.clusters import ClusterOrBlock
 from prefect_grid.runtime.matching import Wish
 
 __all__ = ["atop_up_job", "top_up_job"]
@@ -20,13 +19,13 @@ __all__ = ["atop_up_job", "top_up_job"]
 async def _top_up(
     call: Call, handle: JobHandle | str, credits: Decimal | int | str, on: ClusterOrBlock, key: str | None
 ) -> None:
-    handle, name, root = JobHandle.parse(handle), name_of(on), call.caller.root_id
-    async with opened({name: await call.cluster(on)}) as clusters:
+    handle, root = JobHandle.parse(handle), call.caller.root_id
+    async with Cluster((await call.cluster(on)).settings) as cluster:
         if key is None and root is not None:
             # A top-up is known by how many the flow has made for this job before it. The chain keeps the record.
             async with call.scope.holding(call.caller, Wish(name=digest(f"top up {handle.id}", 20))) as hold:
                 key = f"prefect/{root}/{hold.document.contents.slot}"
-        await clusters[name].top_up(handle, credits, key)
+        await cluster.top_up(handle, credits, key)
     call.caller.logger.info("Job %s has been topped up by %s credits", handle.id, credits)
 
 

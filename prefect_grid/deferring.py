@@ -10,18 +10,9 @@ from typing import Any
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Scheduled
 
-from gridjobs.backend.registry import DEFAULT_URL
-from gridjobs.concurrency.tasks import finish
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import now
-from gridjobs.lifecycle.run import Run
-from gridjobs.lifecycle.steps import Done, News, Wait
-from gridjobs.lifecycle.waiting import watch
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState
-from gridjobs.model.units import parse_seconds
+from gridjobs import InvalidSpec, JobSpec, JobState, Outcome
+from gridjobs.engine import DEFAULT_URL, parse_seconds
+from gridjobs.engine.running import Done, News, Run, RunOptions, Wait, finish, now, watch
 from prefect_grid.runtime import jobs
 from prefect_grid.runtime.calls import Call, awaiting, blocking, leave
 from prefect_grid.runtime.clusters import ClustersOrBlocks
@@ -42,7 +33,7 @@ def _sooner(wait: Wait, moment: datetime) -> datetime:
 
 async def _look(run: Run, wait: Wait, document: Document) -> News:
     """Learn how the jobs stand. One that the cluster does not know is watched for long enough to count as lost."""
-    grace = max(cluster._settings.lost_after for cluster in run.clusters.values()) + 30
+    grace = max(cluster.settings.lost_after for cluster in run.clusters.values()) + 30
     glance = replace(
         wait,
         jobs=tuple(replace(job, wake_on=_LIVE) for job in wait.jobs),

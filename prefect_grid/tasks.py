@@ -5,11 +5,9 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
-from gridjobs.backend.registry import DEFAULT_URL
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.spec import JobSpec
+from gridjobs import JobHandle, JobSpec, Outcome
+from gridjobs.engine import DEFAULT_URL
+from gridjobs.engine.running import RunOptions
 from prefect_grid.runtime import jobs
 from prefect_grid.runtime.calls import awaiting, blocking
 from prefect_grid.runtime.clusters import ClusterOrBlock, ClustersOrBlocks

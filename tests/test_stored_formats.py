@@ -7,6 +7,7 @@ import runpy
 import pytest
 
 from gridjobs import GridError, JobHandle, JobSpec, Outcome, Rejected
+from gridjobs.client.targets import client_of
 from gridjobs.launch.function import function_spec, module_spec
 from gridjobs.launch.result import read_result
 from gridjobs.lifecycle.policy import RunOptions
@@ -57,7 +58,9 @@ async def test_a_task_goes_on_from_a_record_of_version_1(fake, store):
     for array in ("1-5:2", [3]):
         await fake.connect().submit(spec.replace(array=array))
     await store.save(STORED["record"])
-    done = await drive(Run(spec, {"site": fake.connect()}, store=store, turn=Turn(try_id="1", generation="0")))
+    done = await drive(
+        Run(spec, {"site": client_of(fake.connect())}, store=store, turn=Turn(try_id="1", generation="0"))
+    )
     assert (done.outcome.result, len(fake.jobs)) == ([7, 8, 7], 2)
 
 
@@ -66,7 +69,7 @@ async def test_the_keys_of_later_attempts_are_fixed(fake, store):
     options = RunOptions(key="k", resubmit=True, replicas=2)
     spec, keys = JobSpec(command="x", array=2, memory="1G"), []
     for generation in "01":
-        await drive(Run(spec, {"site": fake.connect()}, options, store, Turn(generation=generation)))
+        await drive(Run(spec, {"site": client_of(fake.connect())}, options, store, Turn(generation=generation)))
         keys += [job["key"] for job in (await store.load())["jobs"]]
     assert keys == ["k", "k/r1", "k/a2/e1", "k/c1", "k/c1/r1"]
 
@@ -82,7 +85,7 @@ async def test_a_job_under_way_in_a_record_of_version_1_gets_its_outputs_by_toda
     for array in ("1-5:2", [3]):
         await fake.connect().submit(spec.replace(array=array))
     await store.save(STORED["record"])
-    await drive(Run(spec, {"site": fake.connect()}, store=store, turn=Turn(try_id="1", generation="0")))
+    await drive(Run(spec, {"site": client_of(fake.connect())}, store=store, turn=Turn(try_id="1", generation="0")))
     assert (fetched, (await store.load())["version"]) == ([{"out": "results"}], 2)
 
 

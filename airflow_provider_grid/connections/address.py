@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import pkgutil
-import re
-import textwrap
 import weakref
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -17,18 +15,15 @@ from airflow.sdk.log import mask_secret
 
 from airflow_provider_grid.connections.forms import GENERIC_TYPE, conn_type_of, extra_names
 from airflow_provider_grid.runtime.task import off_loop
-from gridjobs.backend import registry
-from gridjobs.backend.settings import Settings
-from gridjobs.client.cluster import Cluster
-from gridjobs.concurrency.tasks import Batcher
-from gridjobs.model.errors import InvalidSettings
+from gridjobs import Cluster, InvalidSettings
+from gridjobs.engine import DEFAULT_URL, Settings, registry
+from gridjobs.engine.running import Batcher, replaceable, stored_settings
 
 # Other providers' connection types. Each function takes (connection, extras, overrides) and returns settings and url.
 _ADAPTERS = {
     "ssh": "airflow_provider_grid.connections.ssh:settings_of",
     "google_cloud_platform": "airflow_provider_grid.connections.google:settings_of",
 }
-_PEM = re.compile(r"(-----BEGIN [A-Z ]+-----)([A-Za-z0-9+/= ]+)(-----END [A-Z ]+-----)")
 _lookups: weakref.WeakValueDictionary[tuple[Any, str], Batcher[None, Settings]] = weakref.WeakValueDictionary()
 
 
@@ -44,7 +39,7 @@ class ClusterAddress:
 
     @property
     def name(self) -> str:
-        return str(self.overrides.get("url") or self.conn_id or registry.DEFAULT_URL)
+        return str(self.overrides.get("url") or self.conn_id or DEFAULT_URL)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value}
@@ -58,14 +53,13 @@ class ClusterAddress:
         lookup = _lookups.setdefault(key, Batcher(lambda _: off_loop(self._settings), linger=0.1))
         return await off_loop(Cluster, await lookup.ask([]))
 
+    @replaceable("settings")
     def _settings(self) -> Settings:
-        if fake := registry.redirected():
-            return fake
         overrides = {name: value for name, value in self.overrides.items() if value is not None}
         connection = None if self.conn_id is None else BaseHook.get_connection(self.conn_id)
         try:
             given = (_read(connection, overrides) if connection else {}) | overrides
-            return _checked(given.pop("url", registry.DEFAULT_URL), given)
+            return _checked(given.pop("url", DEFAULT_URL), given)
         except InvalidSettings as error:
             where = f"The connection {self.conn_id!r} cannot be used. " if connection else ""
             raise InvalidSettings(f"{where}{error}") from None
@@ -111,8 +105,5 @@ def _checked(url: str, given: dict[str, Any]) -> Settings:
     for name in given.keys() & model.secret_fields():
         if not isinstance(given[name], str):
             given[name] = json.dumps(given[name])
-        # A password box is one line, so a key that is pasted into it loses its line breaks.
-        if "\n" not in given[name] and (key := _PEM.fullmatch(given[name].strip())):
-            given[name] = "\n".join([key[1], *textwrap.wrap(key[2].replace(" ", ""), 64), key[3], ""])
         mask_secret(given[name])
-    return registry.stored_settings(url, **given)
+    return stored_settings(url, **given)

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from gridjobs.backend import registry
-from gridjobs.backend.settings import Settings
+from gridjobs.engine import Settings, registry
 
 GENERIC_TYPE = "grid"
 _HIDDEN = ["host", "schema", "login", "port"]

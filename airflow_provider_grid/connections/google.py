@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gridjobs.backend import registry
-from gridjobs.model.errors import InvalidSettings
+from gridjobs import InvalidSettings
+from gridjobs.engine import registry
 
 _RENAMED = {"keyfile_dict": "credentials", "key_path": "credentials_file"}
 # Passing one of these over would sign in as somebody else.

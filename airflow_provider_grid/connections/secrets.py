@@ -8,17 +8,16 @@ from airflow.sdk import BaseHook, Variable
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
-from gridjobs.backend import registry
-from gridjobs.model.errors import InvalidSettings
+from gridjobs import InvalidSettings
+from gridjobs.engine.running import replaceable
 
 
+@replaceable("secret")
 def read_secret(source: str, what: str) -> str:
     """Return the value of `NAME` or `var:NAME`, `conn:ID` (its password) or `conn:ID:FIELD`.
 
     Errors name `what` and never the source, in case that is the secret itself.
     """
-    if registry.redirected():
-        return f"<{source}>"
     if source.startswith("conn:"):
         conn_id, _, part = source.removeprefix("conn:").partition(":")
         value, kind = _of_connection(conn_id, part or "password"), "a connection, or a field of one,"
@@ -29,6 +28,11 @@ def read_secret(source: str, what: str) -> str:
     text = value if isinstance(value, str) else json.dumps(value)
     mask_secret(text)
     return text
+
+
+@replaceable("webhook")
+def read_webhook(source: str) -> str | None:
+    return read_secret(source, "The webhook")
 
 
 def _of_connection(conn_id: str, part: str) -> object:

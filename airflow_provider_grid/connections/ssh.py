@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gridjobs.backend import registry
-from gridjobs.model.errors import InvalidSettings
-from gridjobs.transport.hosts.settings import SshAddress
+from gridjobs import InvalidSettings
+from gridjobs.engine import registry
+from gridjobs.engine.running import SshAddress
 
 _RENAMED = {"private_key": "key", "private_key_passphrase": "passphrase"}
 

@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
 
 from airflow_provider_grid.operators.job import GridJobOperator
-from gridjobs.launch.function import check_function, function_spec, value_of
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.spec import JobSpec
+from gridjobs import InvalidSpec, JobSpec, Outcome
+from gridjobs.engine import check_function, function_spec, value_of
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow_provider_grid.connections.forms import conn_type_of
 from airflow_provider_grid.hooks.grid import GridHook
-from gridjobs.backend import registry
+from gridjobs.engine import registry
 
 for _model in registry.installed():
     _name = conn_type_of(_model)

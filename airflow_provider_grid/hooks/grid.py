@@ -8,9 +8,8 @@ from airflow.sdk import BaseHook
 
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.connections.forms import GENERIC_TYPE
-from gridjobs.client.blocking import BlockingCluster, block_on
-from gridjobs.client.cluster import Cluster
-from gridjobs.model.errors import GridError
+from gridjobs import BlockingCluster, Cluster, GridError
+from gridjobs.engine.running import block_on, client_of
 
 _TEST_SECONDS = 30
 
@@ -47,6 +46,6 @@ class GridHook(BaseHook):
 
 async def _diagnose(cluster: Cluster) -> tuple[bool, str]:
     async with asyncio.timeout(_TEST_SECONDS), cluster:
-        checks = [check async for check in cluster._session.backend.diagnose()]
+        checks = [check async for check in client_of(cluster).session.backend.diagnose()]
     failed = [check for check in checks if check.ok is False]
     return not failed, "; ".join(f"{check.name}: {check.detail} {check.mend}".strip() for check in failed or checks)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
+from gridjobs import InvalidSpec, JobSpec
 
 SPEC_FIELDS = tuple(JobSpec.model_fields)
 # RunOptions' fields but `timeout`, which is Airflow's execution_timeout. Named here, as that module is slow to load.
@@ -47,7 +46,7 @@ def check_arguments(task_id: str, given: Mapping[str, Any]) -> None:
             raise InvalidSpec(f"give only one of {' and '.join(programs)}")
         JobSpec(**{name: known[name] for name in known.keys() & SPEC_FIELDS})
         if options := {name: known[name] for name in known.keys() & RUN_OPTIONS}:
-            from gridjobs.lifecycle.policy import RunOptions
+            from gridjobs.engine.running import RunOptions
 
             RunOptions(**options)
     except InvalidSpec as error:

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseOperator
 
 from airflow_provider_grid.operators.arguments import is_known
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.validation import suggest
+from gridjobs import InvalidSpec, JobHandle
+from gridjobs.engine import suggest
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from gridjobs.client.blocking import BlockingCluster
+    from gridjobs import BlockingCluster
 
 _ACTIONS = ("cancel", "hold", "release", "suspend", "resume", "requeue", "signal", "delete")
 

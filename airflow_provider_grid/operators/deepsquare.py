@@ -13,10 +13,10 @@ from airflow.sdk import BaseOperator
 from airflow_provider_grid.operators.arguments import is_known
 from airflow_provider_grid.operators.control import check_job, find_job
 from airflow_provider_grid.operators.job import GridJobOperator
+from gridjobs import InvalidSpec, JobSpec
 from gridjobs.backends.deepsquare.credits import parse_credits
 from gridjobs.backends.deepsquare.options import Options
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec, merge
+from gridjobs.engine import merge
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

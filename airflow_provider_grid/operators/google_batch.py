@@ -7,8 +7,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_grid.operators.job import GridJobOperator
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec, merge
+from gridjobs import InvalidSpec, JobSpec
+from gridjobs.engine import merge
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

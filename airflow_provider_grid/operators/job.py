@@ -2,181 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseOperator
-
-from airflow_provider_grid.links import JobLink
-from airflow_provider_grid.operators.arguments import RUN_OPTIONS, SPEC_FIELDS, check_arguments
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.values import MAX_SCRIPT_BYTES
+from airflow_provider_grid.operators.description import JobDescription
 
 if TYPE_CHECKING:
-    from datetime import timedelta
-
     from airflow.sdk import Context
 
-    from airflow_provider_grid.connections.address import ClusterAddress
-    from gridjobs import Checkpoint, Outcome, Resubmit
-
-_NOT_TEMPLATED = ("secrets", "webhook", "resubmit", "checkpoint", "strategy")
+    from airflow_provider_grid.runtime.execution import Execution
 
 
-class GridJobOperator(BaseOperator):
+class GridJobOperator(JobDescription):
     """Runs a job, and returns its outcome as a dict. docs/airflow.md describes the arguments.
 
     A subclass for one system sets `backend`, and may override `targets`, `build_spec` and `task_value`.
     """
 
-    backend: ClassVar[str | None] = None
-    """The only backend that this operator runs on. With it, `conn_id` is required unless `needs_conn_id` is false."""
-    needs_conn_id: ClassVar[bool | None] = None
-    outcome_key: ClassVar[str] = "return_value"
-    """The XCom that gets the outcome, also on failure."""
+    _execution: Execution | None = None
 
-    template_fields: Sequence[str] = (
-        "conn_id",
-        "script_file",
-        *(name for name in (*SPEC_FIELDS, *RUN_OPTIONS) if name not in _NOT_TEMPLATED),
-    )
-    template_fields_renderers = {"command": "bash", "script": "bash", "env": "json", "options": "json"}  # noqa: RUF012
-    operator_extra_links = (JobLink(),)
-    ui_color = "#d9ecf2"
-    job_url = ""
+    def _visit(self, context: Context, event: dict[str, Any] | None) -> Any:
+        from airflow_provider_grid.runtime.execution import Execution
 
-    def __init__(
-        self,
-        *,
-        conn_id: str | Sequence[str] | None = None,
-        deferrable: bool = True,
-        wait_for_completion: bool = True,
-        skip_on_exit_code: int | Collection[int] | None = None,
-        script_file: str | Path | None = None,
-        render_script: bool = False,
-        command: str | Sequence[Any] | None = None,
-        script: str | None = None,
-        script_path: str | None = None,
-        args: Sequence[Any] | None = None,
-        setup: str | Sequence[str] | None = None,
-        name: str | None = None,
-        labels: Mapping[str, Any] | None = None,
-        workdir: str | None = None,
-        image: str | None = None,
-        env: Mapping[str, Any] | None = None,
-        secrets: Mapping[str, str] | None = None,
-        cpus: int | str | None = None,
-        memory: str | None = None,
-        gpus: int | str | None = None,
-        gpu_type: str | None = None,
-        disk: str | None = None,
-        tasks: int | str | None = None,
-        nodes: int | str | None = None,
-        time_limit: timedelta | str | None = None,
-        partition: str | None = None,
-        account: str | None = None,
-        spot: bool | str | None = None,
-        array: Any = None,
-        max_parallel: int | str | None = None,
-        inputs: Sequence[str] | Mapping[str, str] | None = None,
-        outputs: Sequence[str] | Mapping[str, str] | None = None,
-        options: Mapping[str, Mapping[str, Any]] | None = None,
-        key: str | None = None,
-        queue_timeout: timedelta | float | str | None = None,
-        resubmit: Resubmit | Mapping[str, Any] | bool | None = None,
-        checkpoint: Checkpoint | Mapping[str, Any] | bool | None = None,
-        allow_failures: float | str | None = None,
-        strategy: Any = None,
-        replicas: int | str | None = None,
-        per_cluster: Mapping[str, Mapping[str, Any]] | None = None,
-        probe_timeout: timedelta | float | str | None = None,
-        succeed_when: str | None = None,
-        on_replica_failure: str | None = None,
-        webhook: str | None = None,
-        log_limit: str | int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        given = dict(locals())
-        super().__init__(**kwargs)
-        self.conn_id = conn_id
-        self.deferrable = deferrable
-        self.wait_for_completion = wait_for_completion
-        self.skip_on_exit_code = skip_on_exit_code
-        self.script_file = script_file
-        self.render_script = render_script
-        for field in (*SPEC_FIELDS, *RUN_OPTIONS):
-            setattr(self, field, given[field])
-        self._stoppable = False
-        # A mapped task is built as it runs, where an error would use up retries; `execute` checks it instead.
-        if not getattr(self, "_BaseOperator__from_mapped", False):
-            check_arguments(self.task_id, given)
-            self.check_conn_id()
-
-    if not TYPE_CHECKING:
-
-        @classmethod
-        def partial(cls, **kwargs: Any) -> Any:
-            check_arguments(kwargs.get("task_id", ""), kwargs)
-            return super().partial(**kwargs)
-
-    def check_conn_id(self) -> None:
-        required = self.backend is not None if self.needs_conn_id is None else self.needs_conn_id
-        if required and self.conn_id is None:
-            raise InvalidSpec(f"Task {self.task_id!r}: {type(self).__name__} needs a conn_id")
-
-    def given(self, names: Sequence[str]) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
-
-    def targets(self) -> list[ClusterAddress]:
-        """Return the clusters that the job may run on."""
-        from airflow_provider_grid.connections.address import ClusterAddress
-
-        self.check_conn_id()
-        if self.conn_id is None:
-            return [ClusterAddress()]
-        conn_ids = [self.conn_id] if isinstance(self.conn_id, str) else list(self.conn_id)
-        if not conn_ids or not all(conn_ids) or len(set(conn_ids)) < len(conn_ids):
-            raise InvalidSpec(f"conn_id must name a connection, or list different ones, and is {self.conn_id!r}")
-        return [ClusterAddress(conn_id) for conn_id in conn_ids]
-
-    def build_spec(self, fields: dict[str, Any], context: Context) -> JobSpec:
-        """Return the job, from the spec fields as they are after templating and with their secrets read."""
-        if self.script_file is not None:
-            if programs := fields.keys() & {"command", "script", "script_path"}:
-                raise InvalidSpec(f"give only one of script_file and {min(programs)}")
-            text = self.read_file(Path(self.script_file))
-            fields["script"] = self.render_template(text, context) if self.render_script else text
-        return JobSpec(**fields)
-
-    def task_value(self, outcome: Outcome) -> Any:
-        """Return what the task gives XCom once its job has succeeded."""
-        return outcome.to_dict()
-
-    def read_file(self, name: Path, argument: str = "script_file") -> str:
-        """Return the text of a file beside the DAG, or on its template_searchpath."""
-        folders = [dag.folder, *(dag.template_searchpath or ())] if (dag := self.get_dag()) else ["."]
-        path = next((path for folder in folders if (path := Path(folder) / name).is_file()), None)
-        if path is None:
-            hint = "; for a script that is on the cluster, use script_path" if argument == "script_file" else ""
-            raise InvalidSpec(f"{argument} {str(name)!r} is not in {' or '.join(map(str, folders))}{hint}")
-        if path.stat().st_size > MAX_SCRIPT_BYTES:
-            raise InvalidSpec(f"{argument} {path} is larger than the limit of {MAX_SCRIPT_BYTES:,} bytes")
+        self._execution = Execution(self, context)
         try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise InvalidSpec(f"{argument} {path} cannot be read as UTF-8 text: {error}") from None
+            return self._execution.go_on(event)
+        finally:
+            self._execution = None
 
     def execute(self, context: Context) -> Any:
-        from airflow_provider_grid.runtime.execution import Execution
-
-        return Execution(self, context).go_on()
+        return self._visit(context, None)
 
     def execute_complete(self, context: Context, event: dict[str, Any] | None = None) -> Any:
-        from airflow_provider_grid.runtime.execution import Execution
-
-        return Execution(self, context).go_on(event)
+        return self._visit(context, event)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         from airflow.sdk.exceptions import TaskDeferralError
@@ -191,8 +48,8 @@ class GridJobOperator(BaseOperator):
 
     def on_kill(self) -> None:
         """Airflow calls this on SIGTERM and then lets the task run on, so it is for us to stop waiting."""
-        if self._stoppable:
-            self._stoppable = False
+        if self._execution and self._execution.stoppable:
+            self._execution.stoppable = False
             raise WorkerStopped("The worker was told to stop")
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_grid.operators.job import GridJobOperator
-from gridjobs.model.spec import JobSpec, merge
+from gridjobs import JobSpec
+from gridjobs.engine import merge
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

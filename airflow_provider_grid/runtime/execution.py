@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 from airflow.sdk import RetryAction
@@ -15,27 +15,40 @@ from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout, TaskDeferred
 
 from airflow_provider_grid.connections.address import ClusterAddress
-from airflow_provider_grid.connections.secrets import read_secret
+from airflow_provider_grid.connections.secrets import read_secret, read_webhook
 from airflow_provider_grid.operators.arguments import RUN_OPTIONS, SECRET_PREFIXES, SPEC_FIELDS
+from airflow_provider_grid.operators.description import JobDescription
 from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView, off_loop
 from airflow_provider_grid.triggers.job import GridJobTrigger, news_of
-from gridjobs.backend import registry
-from gridjobs.client import submitter
-from gridjobs.client.blocking import block_on
-from gridjobs.client.cluster import Cluster
-from gridjobs.launch.function import value_of
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import MemoryStore, Store, Turn
-from gridjobs.lifecycle.run import Run
-from gridjobs.lifecycle.standalone import drive
-from gridjobs.lifecycle.steps import Done, News, Wait
-from gridjobs.lifecycle.stopping import cancel_task
-from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec, JobFailed, Rejected, Unsupported
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import Cause, JobState, JobStatus
-
-if TYPE_CHECKING:
-    from airflow_provider_grid.operators.job import GridJobOperator
+from gridjobs import (
+    Cause,
+    GridError,
+    InvalidSettings,
+    InvalidSpec,
+    JobFailed,
+    JobSpec,
+    JobState,
+    JobStatus,
+    Rejected,
+    Unsupported,
+)
+from gridjobs.engine import DEFAULT_URL, value_of
+from gridjobs.engine.running import (
+    ClusterClient,
+    Done,
+    MemoryStore,
+    News,
+    Run,
+    RunOptions,
+    Store,
+    Turn,
+    Wait,
+    block_on,
+    cancel_task,
+    client_of,
+    drive,
+    resolve,
+)
 
 RECORD_KEY = "gridjobs"
 _ALARM_GRACE_SECONDS = 60
@@ -50,12 +63,12 @@ def without_retries() -> Iterator[None]:
         raise AirflowFailException(str(error)) from None
 
 
-def check_may_defer(cluster: Cluster, executor: str | None) -> None:
+def check_may_defer(cluster: ClusterClient, executor: str | None) -> None:
     """Refuse to hand a job of this host to a triggerer that may be on another."""
     from airflow.sdk.execution_time import task_runner
 
     in_dag_test = "InProcess" in type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__
-    if not cluster._backend.capabilities.same_host or in_dag_test:
+    if not cluster.backend.capabilities.same_host or in_dag_test:
         return
     # Entries are `name` or `alias:name`, and the first is the default.
     entries = [entry.strip() for entry in (conf.get("core", "executor", fallback=None) or "LocalExecutor").split(",")]
@@ -89,14 +102,14 @@ class _StateStore:
 class _WorkerReporter(TaskReporter):
     """Also publishes a job's handle as soon as it is submitted."""
 
-    def __init__(self, logger: Any, ti: Any, clusters: Mapping[str, Cluster]) -> None:
+    def __init__(self, logger: Any, ti: Any, clusters: Mapping[str, ClusterClient]) -> None:
         super().__init__(logger, ti and TaskView(ti))
         self._ti = ti
         self._clusters = clusters
         self._handle = ""
 
     async def changed(self, cluster: str, status: JobStatus) -> None:
-        if status.handle.refs and (page := self._clusters[cluster]._settings.job_url):
+        if status.handle.refs and (page := self._clusters[cluster].settings.job_url):
             status = replace(status, url=page.replace("{id}", quote(status.handle.id)))
         await super().changed(cluster, status)
         if self._ti and not status.state.ended and str(status.handle) != self._handle:
@@ -105,16 +118,17 @@ class _WorkerReporter(TaskReporter):
 
 
 class Execution:
-    def __init__(self, operator: GridJobOperator, context: Mapping[str, Any]) -> None:
+    def __init__(self, operator: JobDescription, context: Mapping[str, Any]) -> None:
         self._operator = operator
         self._context: Any = context
         # A unit test may call `execute` with no context at all.
         in_airflow = "task_state_store" in context
         self._ti = context["ti"] if in_airflow else None
         self._store: Store = _StateStore(context["task_state_store"]) if in_airflow else MemoryStore()
-        self._defers = operator.deferrable and in_airflow and not registry.redirected()
+        self._defers = bool(operator.deferrable) and in_airflow
+        self.stoppable = False
         self._targets: dict[str, ClusterAddress] = {}
-        self._clusters: dict[str, Cluster] = {}
+        self._clusters: dict[str, ClusterClient] = {}
         self._secrets: list[str] = []
         self._run: Run | None = None
         self._reporter = _WorkerReporter(operator.log, self._ti, self._clusters)
@@ -123,18 +137,18 @@ class Execution:
         """Take the task as far as this worker can: to its value, its failure or its next deferral."""
         operator = self._operator
         try:
-            operator._stoppable = True
+            self.stoppable = True
             with without_retries():
                 step = self._step(None if event is None else news_of(event))
             if isinstance(step, Wait) and self._is_marked():
                 # Airflow would refuse the deferral, so no trigger would cancel the jobs.
                 raise AirflowFailException("The task was marked while its job was being submitted")
         except BaseException as error:
-            operator._stoppable = False
+            self.stoppable = False
             self.clean_up_after(error)
             raise
         finally:
-            operator._stoppable = False
+            self.stoppable = False
             operator.job_url = self._reporter.url
             self._close()
         if isinstance(step, Wait):
@@ -148,11 +162,12 @@ class Execution:
         if operator.execution_timeout and not detach:
             _postpone_alarm()
         self._connect()
-        if news is None and self._targets == {registry.DEFAULT_URL: ClusterAddress()}:
+        if news is None and self._targets == {DEFAULT_URL: ClusterAddress()}:
             operator.log.info("No conn_id is given, so the job runs on this machine (local://)")
         for name, cluster in self._clusters.items():
-            found = cluster._settings.backend_name
-            if operator.backend not in (None, found) and not registry.redirected():
+            self._defers &= not cluster.backend.capabilities.same_process
+            if operator.backend and not cluster.settings.is_for(operator.backend):
+                found = cluster.settings.backend_name
                 raise InvalidSettings(f"{type(operator).__name__} is for {operator.backend}, but {name} is {found}")
             if self._defers and not detach:
                 check_may_defer(cluster, operator.executor)
@@ -173,7 +188,7 @@ class Execution:
         self._targets = {target.name: target for target in self._operator.targets()}
         for name, target in self._targets.items():
             if name not in self._clusters:
-                self._clusters[name] = target.cluster()
+                self._clusters[name] = client_of(target.cluster())
 
     def _close(self) -> None:
         for cluster in self._clusters.values():
@@ -206,7 +221,7 @@ class Execution:
     def _options(self, detach: bool) -> RunOptions:
         options = self._operator.given(RUN_OPTIONS)
         if str(options.get("webhook")).startswith(SECRET_PREFIXES):
-            options["webhook"] = None if registry.redirected() else read_secret(options["webhook"], "The webhook")
+            options["webhook"] = read_webhook(options["webhook"])
         if isinstance(changes := options.get("per_cluster"), Mapping):
             options["per_cluster"] = {name: self._with_secrets(fields) for name, fields in changes.items()}
         return RunOptions(**options, timeout=None if detach else self._operator.execution_timeout)
@@ -284,9 +299,9 @@ async def _never() -> bool:
     return False
 
 
-def _is_named(spec: JobSpec, cluster: Cluster) -> bool:
+def _is_named(spec: JobSpec, cluster: ClusterClient) -> bool:
     try:
-        return spec.script_path is not None or submitter.resolve(cluster._backend, spec).name is not None
+        return spec.script_path is not None or resolve(cluster.backend, spec).name is not None
     except GridError:
         return False
 

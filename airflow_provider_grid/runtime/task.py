@@ -13,8 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 from airflow.sdk.bases.xcom import BaseXCom
 
 from airflow_provider_grid.links import JobLink
-from gridjobs.lifecycle.report import Reporter
-from gridjobs.model.status import JobStatus
+from gridjobs import JobStatus
+from gridjobs.engine.running import Reporter
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from gridjobs.model.errors import JobFailed, Unavailable
+from gridjobs import JobFailed, Unavailable
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
-    from gridjobs.client.blocking import BlockingCluster
+    from gridjobs import BlockingCluster
 
 
 class GridSensor(BaseSensorOperator):
@@ -60,12 +60,14 @@ class GridSensor(BaseSensorOperator):
     def execute(self, context: Context) -> Any:
         from airflow_provider_grid.connections.address import ClusterAddress
         from airflow_provider_grid.runtime.execution import check_may_defer, without_retries
-        from gridjobs.backend import registry
+        from gridjobs.engine.running import client_of
 
-        if not self.deferrable or self.reschedule or registry.redirected():
+        if not self.deferrable or self.reschedule:
             return super().execute(context)
         with without_retries():
-            check_may_defer(ClusterAddress(self.conn_id).cluster(), self.executor)
+            check_may_defer(client := client_of(ClusterAddress(self.conn_id).cluster()), self.executor)
+        if client.backend.capabilities.same_process:
+            return super().execute(context)
         if seen := self.poke(context):
             return seen.xcom_value
         with self.connected() as cluster:

@@ -9,14 +9,13 @@ from airflow.sdk import PokeReturnValue
 
 from airflow_provider_grid.operators.arguments import check_arguments
 from airflow_provider_grid.sensors.base import GridSensor
-from gridjobs.model.errors import InvalidSpec, Rejected, Unsupported
-from gridjobs.model.spec import JobSpec
+from gridjobs import InvalidSpec, JobSpec, Rejected, Unsupported
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
-    from gridjobs.client.blocking import BlockingCluster
+    from gridjobs import BlockingCluster
 
 _FIELDS = ("cpus", "memory", "gpus", "gpu_type", "tasks", "nodes", "partition")
 
@@ -49,7 +48,9 @@ class GridCapacitySensor(GridSensor):
             raise InvalidSpec(f"Task {self.task_id!r}: jobs must be a number from 1 up")
 
     def _spec(self, cluster: BlockingCluster) -> JobSpec:
-        defaults = {name: value for name, value in cluster._cluster._settings.defaults.items() if name in _FIELDS}
+        from gridjobs.engine.running import client_of
+
+        defaults = {name: value for name, value in client_of(cluster).settings.defaults.items() if name in _FIELDS}
         return JobSpec(**{name: getattr(self, name) for name in _FIELDS}).over(defaults)
 
     def look(self, cluster: BlockingCluster, context: Context) -> PokeReturnValue:

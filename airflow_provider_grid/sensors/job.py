@@ -11,16 +11,14 @@ from airflow.sdk.exceptions import AirflowFailException
 from airflow_provider_grid.links import JobLink
 from airflow_provider_grid.operators.control import check_job, find_job
 from airflow_provider_grid.sensors.base import GridSensor
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.status import JobState, JobStatus
-from gridjobs.model.validation import suggest
+from gridjobs import InvalidSpec, JobState, JobStatus, Outcome
+from gridjobs.engine import suggest
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
-    from gridjobs.client.blocking import BlockingCluster
+    from gridjobs import BlockingCluster
 
 
 class GridJobSensor(GridSensor):
@@ -56,7 +54,7 @@ class GridJobSensor(GridSensor):
     def trigger(self, cluster: BlockingCluster) -> BaseTrigger:
         from airflow_provider_grid.connections.address import ClusterAddress
         from airflow_provider_grid.triggers import GridJobTrigger
-        from gridjobs.lifecycle.steps import Wait, Watched
+        from gridjobs.engine.running import Wait, Watched
 
         target, handle = ClusterAddress(self.conn_id), find_job(cluster, self.handle, self.job_id)
         job = Watched(cluster=target.name, handle=handle, wake_on=tuple(map(JobState, self.until)))
@@ -70,10 +68,7 @@ class GridJobSensor(GridSensor):
 
     def _judge(self, cluster: BlockingCluster, status: JobStatus, context: Context) -> PokeReturnValue:
         from airflow_provider_grid.connections.secrets import read_secret
-        from gridjobs.client.blocking import block_on
-        from gridjobs.lifecycle.report import Reporter
-        from gridjobs.lifecycle.standalone import account_of
-        from gridjobs.lifecycle.wording import happened
+        from gridjobs.engine.running import Reporter, account_of, block_on, client_of, happened
 
         self.job_url = status.url or ""
         self.log.info("Job %s %s", status.handle.id, happened(status))
@@ -82,7 +77,7 @@ class GridJobSensor(GridSensor):
             outcome = Outcome(state=status.state, handle=status.handle, reason=status.reason, jobs=(status,))
             return PokeReturnValue(reached, outcome.to_dict())
         hidden = [read_secret(source, f"The secret {name}") for name, source in self.secrets.items()]
-        done = block_on(account_of(cluster._cluster, status, Reporter(self.log, hidden)))
+        done = block_on(account_of(client_of(cluster), status, Reporter(self.log, hidden)))
         state = done.outcome.state
         # A short job may run between two looks.
         if state in self.until or (state is JobState.SUCCEEDED and {"queued", "running"} & set(self.until)):

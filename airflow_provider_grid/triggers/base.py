@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-import gc
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -16,23 +14,10 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow.utils.helpers import log_filename_template_renderer
 
 from airflow_provider_grid.runtime.task import off_loop
-from gridjobs.lifecycle.record import check_version
+from gridjobs.engine.running import Backoff, check_version
 
 T = TypeVar("T")
 VERSION = 1
-_YOUNG_OBJECTS = 7000
-
-
-@functools.cache
-def _calm_collector() -> None:
-    """Hundreds of waits that sleep and wake would set off a full garbage collection every 20 s, for 0.3 s each.
-
-    So what is loaded by now is left out of them, as Airflow does elsewhere, and their coming and going starts none.
-    """
-    gc.freeze()
-    young, *older = gc.get_threshold()
-    if young:
-        gc.set_threshold(max(young, _YOUNG_OBJECTS), *older)
 
 
 class GridTrigger(BaseTrigger):
@@ -51,8 +36,6 @@ class GridTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         # Not in the constructor, where an error would end the triggerer.
         check_version(self.arguments, VERSION, "trigger")
-        if self.task_instance:
-            _calm_collector()
         began = time.monotonic()
         event = await self.wait()
         if self.task_instance:
@@ -75,12 +58,11 @@ class GridTrigger(BaseTrigger):
 
     async def patiently(self, what: str, call: Callable[[], Awaitable[T]]) -> T:
         """Try until it works. Airflow reports an API server that is down as a connection that is not defined."""
-        pause, said = 1.0, ""
-        while True:
-            try:
-                return await call()
-            except Exception as error:
-                if str(error) != said:
-                    self.log.warning("The triggerer cannot %s, and keeps trying: %s", what, error)
-                pause, said = min(pause * 2, 60), str(error)
-                await asyncio.sleep(max(pause, getattr(error, "retry_after", None) or 0))
+        said = ""
+
+        def say(error: BaseException | None, pause: float) -> None:
+            nonlocal said
+            if str(error) != said:
+                self.log.warning("The triggerer cannot %s, and keeps trying: %s", what, said := str(error))
+
+        return await Backoff(2, 60).retry(call, when=lambda _: True, say=say)

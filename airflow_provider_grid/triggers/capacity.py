@@ -8,7 +8,7 @@ from airflow.triggers.base import TriggerEvent
 
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.triggers.base import GridTrigger
-from gridjobs.model.spec import JobSpec
+from gridjobs import JobSpec
 
 
 class GridCapacityTrigger(GridTrigger):

@@ -16,10 +16,7 @@ from airflow_provider_grid.connections.secrets import read_secret
 from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView, off_loop
 from airflow_provider_grid.triggers.base import GridTrigger
 from airflow_provider_grid.triggers.progress import Journal
-from gridjobs.client.cluster import Cluster
-from gridjobs.concurrency.tasks import first_of, spawn
-from gridjobs.lifecycle.steps import News, Wait
-from gridjobs.lifecycle.waiting import cancel_watched, watch
+from gridjobs.engine.running import ClusterClient, News, Wait, cancel_watched, client_of, first_of, spawn, watch
 
 _CANCEL_SECONDS = 600
 
@@ -51,10 +48,10 @@ class GridJobTrigger(GridTrigger):
     def _task(self) -> TaskView | None:
         return TaskView(self.task_instance) if self.task_instance else None
 
-    async def _cluster(self, name: str) -> Cluster:
-        return await ClusterAddress(**self.arguments["targets"][name]).acluster()
+    async def _cluster(self, name: str) -> ClusterClient:
+        return client_of(await ClusterAddress(**self.arguments["targets"][name]).acluster())
 
-    async def _open(self, clusters: dict[str, Cluster]) -> None:
+    async def _open(self, clusters: dict[str, ClusterClient]) -> None:
         for name in self.arguments["targets"].keys() - clusters.keys():
             clusters[name] = await self.patiently(f"use {name}", functools.partial(self._cluster, name))
 
@@ -63,7 +60,7 @@ class GridJobTrigger(GridTrigger):
             await cluster.close()
 
     async def wait(self) -> TriggerEvent:
-        self._clusters: dict[str, Cluster] = {}
+        self._clusters: dict[str, ClusterClient] = {}
         self._journal = journal = Journal(self._task, self.log)
         pulse = spawn(journal.pulse.keep())
         try:

@@ -11,7 +11,7 @@ from typing import Any
 from airflow.sdk.configuration import conf
 
 from airflow_provider_grid.runtime.task import TaskView, off_loop
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.engine.running import spawn
 
 KEY = "grid_progress"
 # All of a triggerer's writes take turns, with this rest after each, which bounds its load on Airflow's database.

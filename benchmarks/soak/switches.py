@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
-from gridjobs.client import closings
 from gridjobs.backends.slurm.backend import SlurmBackend
+from gridjobs.client import closings
 from gridjobs.launch import seal
 from gridjobs.launch.result import MARK, TAIL_BYTES
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import gridjobs
 from benchmarks.soak.switches import SWITCHES
+from gridjobs.client.targets import client_of
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.run import Run
@@ -65,7 +66,9 @@ async def _verdict(cluster: gridjobs.Cluster, task: dict[str, Any]) -> dict[str,
     options = RunOptions(key=None if store else name, timeout=task["timeout"])
     for tries_left in reversed(range(_TRIES)):
         try:
-            done = await drive(Run(gridjobs.JobSpec(**task["spec"]), {"site": cluster}, options, store, None, diary))
+            done = await drive(
+                Run(gridjobs.JobSpec(**task["spec"]), {"site": client_of(cluster)}, options, store, None, diary)
+            )
         except gridjobs.GridError as error:
             if not (tries_left and task["kind"] == "same names" and isinstance(error, gridjobs.Rejected)):
                 return {"state": type(error).__name__, "reason": str(error)}

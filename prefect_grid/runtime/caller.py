@@ -25,7 +25,7 @@ def _nested(context: C | None) -> list[C]:
     found: list[C] = []
     while context is not None:
         found.insert(0, context)
-        outer: Any = getattr(context._token, "old_value", None)
+        outer: Any = getattr(context._token, "old_value", None)  # noqa: SLF001 (Prefect's)
         context = outer if isinstance(outer, type(context)) else None
     return found
 

@@ -12,19 +12,23 @@ import httpx
 from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import Abort, Pause, TerminationSignal
 
-from gridjobs.client.blocking import block_on, on_shared_loop
-from gridjobs.client.cluster import Cluster
-from gridjobs.concurrency.tasks import finish, first_of, forever
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Turn
-from gridjobs.lifecycle.run import Run
-from gridjobs.lifecycle.waiting import Reconnect
-from gridjobs.model.errors import GridError
-from gridjobs.model.spec import JobSpec
-from gridjobs.placement.planner import opened
-from prefect_grid.hooks import listed
+from gridjobs import GridError, JobSpec
+from gridjobs.engine.running import (
+    ClusterClient,
+    Reconnect,
+    Run,
+    RunOptions,
+    Turn,
+    block_on,
+    finish,
+    first_of,
+    forever,
+    on_shared_loop,
+    opened,
+)
 from prefect_grid.runtime import interrupts
 from prefect_grid.runtime.caller import Caller
+from prefect_grid.runtime.cancelling import listed
 from prefect_grid.runtime.clusters import ClusterOrBlock, ClustersOrBlocks, by_name, place_of, reach
 from prefect_grid.runtime.ctrl_c import watch_for_ctrl_c
 from prefect_grid.runtime.matching import wish_for
@@ -111,13 +115,13 @@ class Call:
         reporter.hide(self.scope.secrets)
         return reporter
 
-    async def cluster(self, target: ClusterOrBlock) -> Cluster:
+    async def cluster(self, target: ClusterOrBlock) -> ClusterClient:
         return (await place_of(target, self.scope.server)).cluster
 
     def reconnect(self, on: ClustersOrBlocks) -> Reconnect:
         """Return how a wait picks up credentials that have been renewed in a saved block."""
 
-        async def reconnect(name: str) -> Cluster:
+        async def reconnect(name: str) -> ClusterClient:
             place = await place_of(by_name(on)[name], self.scope.server)
             return await reach(name, place.address, self.scope.server) if "block" in place.address else place.cluster
 

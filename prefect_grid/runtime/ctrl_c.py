@@ -11,11 +11,10 @@ import httpx
 from prefect.client.schemas.objects import State
 from prefect.states import Crashed
 
-from gridjobs.client.blocking import block_on
-from gridjobs.lifecycle.report import Reporter
-from prefect_grid.hooks import cancel_documented, listed
+from gridjobs.engine.running import Reporter, block_on
 from prefect_grid.runtime import interrupts
 from prefect_grid.runtime.caller import Caller
+from prefect_grid.runtime.cancelling import cancel_documented, listed
 from prefect_grid.runtime.scope import Scope
 from prefect_grid.server.api import BRIEFLY, Server
 from prefect_grid.server.records import TASK, Document

@@ -13,14 +13,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.engine.running import spawn
 
 _LOOK_SECONDS = 0.2
 
 
 def press() -> object | None:
     """Return what stands for the Ctrl-C that the main thread is dealing with, if there is one."""
-    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)  # noqa: SLF001
     error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
     while error is not None:
         if isinstance(error, KeyboardInterrupt):

@@ -6,15 +6,8 @@ import asyncio
 import contextlib
 from datetime import timedelta
 
-from gridjobs.client.cluster import Cluster
-from gridjobs.concurrency.tasks import finish
-from gridjobs.lifecycle import standalone, stopping
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.spec import JobSpec
-from gridjobs.placement.planner import opened
+from gridjobs import InvalidSpec, JobHandle, JobSpec, Outcome
+from gridjobs.engine.running import ClusterClient, RunOptions, cancel_task, drive, finish, observe, opened
 from prefect_grid.runtime.calls import Call
 from prefect_grid.runtime.clusters import ClusterOrBlock, ClustersOrBlocks, by_name
 from prefect_grid.server.records import Document
@@ -22,7 +15,7 @@ from prefect_grid.server.records import Document
 
 async def run(call: Call, spec: JobSpec, on: ClustersOrBlocks, options: RunOptions, *, detach: bool = False) -> Outcome:
     async with call.run(spec, on, options, detach=detach) as (task, hold):
-        driving = standalone.drive(
+        driving = drive(
             task, should_cancel=call.should_cancel, progress=hold.document.progress, reconnect=call.reconnect(on)
         )
         return (await call.guarded(driving, hold)).checked()
@@ -56,13 +49,13 @@ async def wait(
     document = await _submitted_here(call, handle)
     reporter = call.reporter(document)
 
-    async def clean_up(cluster: Cluster) -> None:
+    async def clean_up(cluster: ClusterClient) -> None:
         if document and await call.run_is_cancelled():
-            await stopping.cancel_task(document, dict.fromkeys(document.contents.clusters, cluster), reporter)
+            await cancel_task(document, dict.fromkeys(document.contents.clusters, cluster), reporter)
 
-    async def watch(cluster: Cluster) -> Outcome:
+    async def watch(cluster: ClusterClient) -> Outcome:
         try:
-            done = await standalone.observe(cluster, handle, reporter)
+            done = await observe(cluster, handle, reporter)
         except asyncio.CancelledError:
             await finish(clean_up(cluster))
             raise

@@ -16,12 +16,9 @@ from uuid import UUID
 
 from prefect.exceptions import ObjectNotFound
 
-from gridjobs.client.cluster import Cluster
-from gridjobs.launch.function import steady
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.model.identity import digest
-from gridjobs.model.spec import JobSpec
-from gridjobs.placement.planner import specs_by_cluster
+from gridjobs import JobSpec
+from gridjobs.engine import digest, steady
+from gridjobs.engine.running import ClusterClient, RunOptions, specs_by_cluster
 from prefect_grid.runtime.caller import Caller
 from prefect_grid.server.api import Server
 from prefect_grid.server.records import Document
@@ -65,7 +62,7 @@ def slot_for(spec: JobSpec, names: list[str], options: RunOptions, detach: bool)
 
 
 async def wish_for(
-    caller: Caller, spec: JobSpec, clusters: Mapping[str, Cluster], options: RunOptions, detach: bool, owner: str
+    caller: Caller, spec: JobSpec, clusters: Mapping[str, ClusterClient], options: RunOptions, detach: bool, owner: str
 ) -> Wish:
     names = list(clusters)
     specs = specs_by_cluster(spec, names, options.per_cluster)
@@ -107,8 +104,8 @@ def _slow_digest(secrets: str, salt: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", secrets.encode(errors="replace"), salt.encode(), _ROUNDS).hex()
 
 
-async def _variant_of(caller: Caller, specs: Mapping[str, JobSpec], clusters: Mapping[str, Cluster]) -> str:
-    settings = {name: cluster._settings for name, cluster in clusters.items()}
+async def _variant_of(caller: Caller, specs: Mapping[str, JobSpec], clusters: Mapping[str, ClusterClient]) -> str:
+    settings = {name: cluster.settings for name, cluster in clusters.items()}
     plain = [
         {name: steady(spec).to_dict() for name, spec in specs.items()},
         {name: each.model_dump(mode="json", exclude_defaults=True) for name, each in settings.items()},

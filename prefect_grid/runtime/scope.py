@@ -17,7 +17,7 @@ from uuid import UUID, uuid4
 
 import httpx
 
-from gridjobs.model.identity import digest
+from gridjobs.engine import digest
 from prefect_grid.runtime.caller import Caller, Tries, retries
 from prefect_grid.runtime.interrupts import Lookout
 from prefect_grid.runtime.matching import Owners, Wish
@@ -48,18 +48,18 @@ class Scope:
         self.interrupted = False
         self._announced = False
         self._flow_run_id = caller.flow_run_ids[0] if caller.flow_run_ids else None
-        self._root = weakref.ref(caller.root or self)
+        self.root = weakref.ref(caller.root or self)
         self._loaded = False
         self._pass = (caller.run_count, caller.pass_id)
         self._claims: dict[str, Tries] = {}
         self._named: dict[str, list[Document]] = {}
-        self._holds: dict[str, Hold] = {}
+        self.holds: dict[str, Hold] = {}
         self._turn = asyncio.Lock()
 
     @staticmethod
     def of(caller: Caller) -> Scope:
         for run_id, scope in list(_scopes.items()):
-            if run_id != caller.root_id and scope._root() is None and not scope._holds:
+            if run_id != caller.root_id and scope.root() is None and not scope.holds:
                 del _scopes[run_id]
         if caller.root_id is None:
             return Scope(caller)
@@ -79,7 +79,7 @@ class Scope:
             )
 
     async def until_idle(self) -> None:
-        for hold in list(self._holds.values()):
+        for hold in list(self.holds.values()):
             await hold.released.wait()
 
     async def refresh(self, caller: Caller) -> None:
@@ -88,14 +88,14 @@ class Scope:
             await self._refresh(caller)
 
     async def _refresh(self, caller: Caller) -> None:
-        self._root = weakref.ref(caller.root or self)
+        self.root = weakref.ref(caller.root or self)
         if caller.pass_id != self._pass[1] and caller.run_count >= self._pass[0]:
             # When one of several awaited tasks fails the flow, the others live on into its retry.
-            await self._replace(list(self._holds.values()))
+            await self._replace(list(self.holds.values()))
             self._pass, self._claims, self._loaded = (caller.run_count, caller.pass_id), {}, False
             self.interrupted = self._announced = False
         if self._flow_run_id and (caller.distributed or not self._loaded):
-            held = {slot: hold.document for slot, hold in self._holds.items()}
+            held = {slot: hold.document for slot, hold in self.holds.items()}
             found = await Document.all_of(self.server, self._flow_run_id, TASK) | held
             self.documents, self._named = {}, {}
             for slot in sorted(found, key=lambda slot: int(slot.rpartition("-")[2])):
@@ -118,13 +118,13 @@ class Scope:
                 raise asyncio.CancelledError("a later try of the flow has taken over")
             document = await self._claim(caller, wish)
             slot = document.contents.slot
-            await self._replace([self._holds[slot]] if slot in self._holds else [])
+            await self._replace([self.holds[slot]] if slot in self.holds else [])
             wish.sign(document)
-            hold = self._holds[slot] = Hold(document)
+            hold = self.holds[slot] = Hold(document)
         try:
             yield hold
         finally:
-            del self._holds[slot]
+            del self.holds[slot]
             hold.released.set()
 
     def _add(self, document: Document) -> None:

@@ -10,12 +10,11 @@ from typing import Self, TypeVar
 from uuid import UUID
 
 import httpx
-import tenacity
 from prefect.client.orchestration import PrefectClient, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.client.schemas.objects import FlowRun
 
-from gridjobs.concurrency.tasks import Batcher
+from gridjobs.engine.running import Backoff, Batcher
 
 T = TypeVar("T")
 PAGE = 200
@@ -84,17 +83,12 @@ class Server:
             async with self, contextlib.nullcontext() if first else self._room:
                 return await call(await self._open())
 
-        def give_up(state: tenacity.RetryCallState) -> bool:
+        def give_up(failures: int, pause: float) -> bool:
             longest = self._patience if patience is None else patience
-            return (state.seconds_since_start or 0) >= (BRIEFLY if hurry and hurry.is_set() else longest)
+            return time.monotonic() - began >= (BRIEFLY if hurry and hurry.is_set() else longest)
 
-        retry = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_is_outage),
-            stop=give_up,
-            wait=tenacity.wait_random_exponential(0.5, 10),
-            reraise=True,
-        )
-        return await retry(attempt)
+        began = time.monotonic()
+        return await Backoff(0.25, 5, jitter=1).retry(attempt, when=_is_outage, give_up=give_up)
 
     async def pages(self, read: Callable[[PrefectClient, int], Awaitable[list[T]]]) -> list[T]:
         """Return all that `read` gives from one offset after another."""

@@ -12,11 +12,9 @@ from uuid import UUID
 
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
-from gridjobs.concurrency.tasks import spawn
-from gridjobs.lifecycle.report import Reporter
-from gridjobs.lifecycle.wording import happened, usage_summary
-from gridjobs.model.identity import digest
-from gridjobs.model.status import JobState, JobStatus
+from gridjobs import JobState, JobStatus
+from gridjobs.engine import digest
+from gridjobs.engine.running import Reporter, happened, spawn, usage_summary
 from prefect_grid.server.api import Server
 
 _PROGRESS_SECONDS = 5

@@ -17,7 +17,7 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 from prefect.client.schemas.sorting import ArtifactSort
 from pydantic import BaseModel, Field
 
-from gridjobs.lifecycle.record import JobEntry, Record, check_version
+from gridjobs.engine.running import JobEntry, Record, check_version
 from prefect_grid.server.api import BRIEFLY, Server
 
 VERSION = 1
@@ -59,12 +59,12 @@ class Document:
         self.progress = _Progress(self)
         # Set when the task is being stopped: a server that is down must not keep its job alive, or the process.
         self.hurry = asyncio.Event()
-        self._server = server
+        self.server = server
         self._flow_run_id = flow_run_id
         self._kind = kind
-        self._id: UUID | None = None
+        self.id: UUID | None = None
         self._written = self._data()
-        self._written_at = time.monotonic()
+        self.written_at = time.monotonic()
         self._writing = asyncio.Lock()
 
     @classmethod
@@ -87,7 +87,7 @@ class Document:
             data: Any = artifact.data
             check_version(data, VERSION, "record")
             documents.append(cls(server, flow_run_id, kind, Contents.model_validate(data)))
-            documents[-1]._id = artifact.id
+            documents[-1].id = artifact.id
         documents.sort(key=lambda document: document.contents.revision)
         return {document.contents.slot: document for document in documents}
 
@@ -121,18 +121,16 @@ class Document:
             if self._flow_run_id is None or self.contents.record is None or self._data() == self._written:
                 return
             self.contents.revision += 1
-            data, known, self._written_at = self._data(), self._id, time.monotonic()
+            data, known, self.written_at = self._data(), self.id, time.monotonic()
             if known is None:
                 new = ArtifactCreate(
                     type=self._kind, data=data, description=_DESCRIPTION, flow_run_id=self._flow_run_id
                 )
-                self._id = (
-                    await self._server.call(lambda client: client.create_artifact(new), patience, self.hurry)
-                ).id
+                self.id = (await self.server.call(lambda client: client.create_artifact(new), patience, self.hurry)).id
             else:
                 # The client's own method would also send all of the data as an event.
                 path: Any = {"path_params": {"id": known}, "json": {"data": data}}
-                await self._server.call(
+                await self.server.call(
                     lambda client: client.request("PATCH", "/artifacts/{id}", **path), patience, self.hurry
                 )
             self._written = data
@@ -154,5 +152,5 @@ class _Progress:
 
     async def save(self, data: dict[str, Any]) -> None:
         self._document.contents.progress = data
-        if time.monotonic() - self._document._written_at > _PROGRESS_SECONDS and not self._document._server.is_busy:
+        if time.monotonic() - self._document.written_at > _PROGRESS_SECONDS and not self._document.server.is_busy:
             await self._document.write_if_possible()

@@ -15,14 +15,8 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import InfrastructureNotAvailable, InfrastructureNotFound, ObjectNotFound
 from prefect.workers.base import BaseWorker, BaseWorkerResult
 
-from gridjobs.client.cluster import Cluster
-from gridjobs.concurrency.tasks import spawn
-from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Record, Turn, now
-from gridjobs.lifecycle.run import Run
-from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import JobStatus
+from gridjobs import GridError, InvalidSettings, JobHandle, JobNotFound, JobStatus
+from gridjobs.engine.running import ClusterClient, Record, Run, RunOptions, Turn, now, spawn
 from prefect_grid.runtime.clusters import host_of, is_in_reach
 from prefect_grid.server import states
 from prefect_grid.server.api import Server
@@ -133,7 +127,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
         document: Document,
         submitted: asyncio.Future[JobHandle],
     ) -> None:
-        async def reconnect(_: str) -> Cluster:
+        async def reconnect(_: str) -> ClusterClient:
             return await (await self._configuration(flow_run)).connect(self._server)
 
         document.contents.worker = self.name
@@ -142,7 +136,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
             # The flow sends its own log, so copying the job's output would show each line twice.
             options = RunOptions(queue_timeout=configuration.queue_timeout or None, log_limit=0)
             reporter = _Reporter(paired, document, submitted)
-            url = cluster._settings.url
+            url = cluster.settings.url
             for other in document.contents.clusters.keys() - {url}:
                 raise InvalidSettings(f"it is on {other}, but the job variable `cluster` now says {url}")
             document.contents.clusters[url] = host_of(cluster)

@@ -11,12 +11,11 @@ from prefect.settings import get_current_settings
 from prefect.workers.base import BaseJobConfiguration, BaseVariables
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
-from gridjobs.backend.registry import DEFAULT_URL
-from gridjobs.client.cluster import Cluster
-from gridjobs.model.errors import InvalidSettings, Unsupported
-from gridjobs.model.spec import JobSpec
+from gridjobs import InvalidSettings, JobSpec, Unsupported
+from gridjobs.engine import DEFAULT_URL
+from gridjobs.engine.running import ClusterClient
 from prefect_grid.blocks import BLOCKS
-from prefect_grid.runtime.clusters import from_values, place_of
+from prefect_grid.runtime.clusters import place_of, settings_in
 from prefect_grid.server.api import Server
 
 if TYPE_CHECKING:
@@ -87,25 +86,25 @@ class GridJobConfiguration(_Fields, BaseJobConfiguration):
         """Whether a run whose job is preempted is to be queued again."""
         return (self.env.get("PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR") or "").lower() == "reschedule"
 
-    async def connect(self, server: Server) -> Cluster:
+    async def connect(self, server: Server) -> ClusterClient:
         if isinstance(self.cluster, str):
             return (await place_of(self.cluster, server)).cluster
         if "url" not in self.cluster:
             raise InvalidSettings("The job variable `cluster` takes a URL or a cluster block")
-        return from_values(self.cluster)
+        return ClusterClient(settings_in(self.cluster))
 
-    def spec_for(self, cluster: Cluster) -> JobSpec:
+    def spec_for(self, cluster: ClusterClient) -> JobSpec:
         """Return the job that runs the flow. Call `prepare_for_flow_run` first."""
-        can, variables = cluster._backend.capabilities.fields, self.env.items()
+        can, variables = cluster.backend.capabilities.fields, self.env.items()
         secret = {name: value for name, value in variables if _SECRET.fullmatch(name)}
         if secret and "secrets" not in can:
             raise Unsupported(
-                f"{cluster._settings.title} cannot keep {', '.join(secret)} secret, so flow runs cannot be sent there; "
+                f"{cluster.settings.title} cannot keep {', '.join(secret)} secret, so flow runs cannot be sent there; "
                 "run the flow elsewhere, and its jobs with run_job"
             )
         secrets = secret | (self.secrets or {})
         command = f"exec {self.command}" if self.command == self._base_flow_run_command() else self.command
-        header = _HEADERS.get(cluster._settings.backend_name, "")
+        header = _HEADERS.get(cluster.settings.backend_name, "")
         return JobSpec(
             # Forms leave an emptied box as "".
             **{name: getattr(self, name) for name in _Fields.model_fields if getattr(self, name) != ""},

@@ -13,18 +13,23 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry, Cancelled, Crashed, InfrastructurePending, Scheduled, Submitting
 
-from gridjobs.client.cluster import Cluster
-from gridjobs.concurrency.tasks import finish, first_of, forever
-from gridjobs.lifecycle.record import now
-from gridjobs.lifecycle.report import Reporter
-from gridjobs.lifecycle.run import Run
-from gridjobs.lifecycle.standalone import drive
-from gridjobs.lifecycle.steps import Done, Wait
-from gridjobs.lifecycle.waiting import Reconnect, watch
-from gridjobs.lifecycle.wording import happened
-from gridjobs.model.errors import GridError
-from gridjobs.model.status import Cause, JobState, JobStatus
-from prefect_grid.hooks import cancel_documented, cancel_recorded, listed
+from gridjobs import Cause, GridError, JobState, JobStatus
+from gridjobs.engine.running import (
+    ClusterClient,
+    Done,
+    Reconnect,
+    Reporter,
+    Run,
+    Wait,
+    drive,
+    finish,
+    first_of,
+    forever,
+    happened,
+    now,
+    watch,
+)
+from prefect_grid.runtime.cancelling import cancel_documented, cancel_recorded, listed
 from prefect_grid.runtime.clusters import reached
 from prefect_grid.server import states
 from prefect_grid.server.api import Server
@@ -45,7 +50,7 @@ class RunAndJob:
         self.id = flow_run_id
         self.logger = logger
         # The cluster that the run's own job is on, once that is known.
-        self.home: Cluster | None = None
+        self.home: ClusterClient | None = None
 
     async def read(self) -> FlowRun | None:
         try:

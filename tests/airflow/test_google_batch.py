@@ -97,12 +97,12 @@ def test_a_google_connections_key_reaches_the_settings_and_not_the_trigger(googl
     """The clusters are built, and make no call."""
     google_connection(extra__google_cloud_platform__keyfile_dict={"private_key": "hunter2"}, impersonation_chain="a")
     (target,) = operator(command="true", impersonation_chain=("b", "c"), **PLACE).targets()
-    settings = target.cluster()._settings
+    settings = target.cluster()._client.settings
     assert (settings.url, settings.impersonation_chain) == ("gcpbatch://test-project/us-central1", "b,c")
     assert json.loads(settings.credentials.get_secret_value()) == {"private_key": "hunter2"}
     assert "hunter2" not in json.dumps(target.to_dict())
     google_connection(key_path="/keys/k.json", project="p", region="r", is_anonymous=False)
-    settings = operator(command="true", conn_id="google_cloud_default").targets()[0].cluster()._settings
+    settings = operator(command="true", conn_id="google_cloud_default").targets()[0].cluster()._client.settings
     assert (settings.url, settings.credentials_file) == ("gcpbatch://p/r", "/keys/k.json")
     google_connection(key_secret_name="s")
     with pytest.raises(InvalidSettings, match="key_secret_name is not supported"):

@@ -19,7 +19,7 @@ SSH, REST = "slurm+ssh://me@127.0.0.1", "slurm+http://me@127.0.0.1:1"
 def settings_of(monkeypatch):
     def read(connection):
         monkeypatch.setenv("AIRFLOW_CONN_SITE", connection if isinstance(connection, str) else json.dumps(connection))
-        return GridHook("site").get_conn()._cluster._settings
+        return GridHook("site").get_conn()._cluster._client.settings
 
     return read
 

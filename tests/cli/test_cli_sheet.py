@@ -6,8 +6,7 @@ import io
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from gridjobs import InvalidSpec
 from gridjobs.cli.sheet import parse_sheet, read_sheet

@@ -12,6 +12,7 @@ import pytest
 import gridjobs
 from gridjobs import AuthError, InvalidSettings, InvalidSpec, JobSpec, Rejected, Unavailable, Unsupported
 from gridjobs.client import session
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.model.errors import NoRoom
 from gridjobs.testing import FakeCluster
 from gridjobs.testing.conformance import Faults
@@ -27,7 +28,7 @@ def faults(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(session, "_pause", lambda state: 0.01)
+    monkeypatch.setattr(session, "_AFTER_OUTAGE", Backoff(0.01, 0.01))
 
 
 @pytest.mark.parametrize(
@@ -131,10 +132,10 @@ async def test_a_first_try_that_hangs_does_not_use_up_the_patience(
         raise Unavailable("no answer in 90 s", maybe_done=True, retry_after=retry_after)
 
     monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: sum(made)))
-    monkeypatch.setattr(session, "_pause", lambda state: retry_after or 0.01)
+    monkeypatch.setattr(session, "_AFTER_OUTAGE", Backoff(0.01, 0.01))
     async with FakeCluster().connect() as cluster:
         with pytest.raises(Unavailable):
-            await cluster._session.call(hang, repeatable=repeatable, patience=patience)
+            await cluster._client.session.call(hang, repeatable=repeatable, patience=patience)
     assert len(made) == tries
 
 

@@ -12,15 +12,16 @@ import pytest
 
 import gridjobs
 from gridjobs import InvalidSpec, JobFailed, JobSpec, Rejected
-from gridjobs.transport.hosts.local import open_new
 from gridjobs.client.sharing.board import FOLDER, Clash, Holder, entry_name
 from gridjobs.client.sharing.declared import Declared
 from gridjobs.client.sharing.deliveries import Delivery
+from gridjobs.client.targets import client_of
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
 from gridjobs.lifecycle.waiting import watch
+from gridjobs.transport.hosts.local import open_new
 from tests.support.common import GOLDEN, eventually
 
 pytestmark = pytest.mark.slow
@@ -59,7 +60,7 @@ def site(tmp_path):
 
 
 async def submitted(spec, cluster, *more):
-    run = Run(spec, {"site": cluster}, *more)
+    run = Run(spec, {"site": client_of(cluster)}, *more)
     await run.advance()
     return run
 
@@ -229,7 +230,9 @@ async def test_a_job_is_finished_by_the_spec_that_it_was_submitted_with(site, st
     async with site.connect(scratch=str(site.work)) as cluster:
         await submitted(site.calls("liver"), cluster, None, store)
         site.open()
-        done = await drive(Run(site.calls("lung", "renamed.txt"), {"site": cluster}, None, store, reporter=log))
+        done = await drive(
+            Run(site.calls("lung", "renamed.txt"), {"site": client_of(cluster)}, None, store, reporter=log)
+        )
     assert (done.outcome.state, site.delivered()) == ("succeeded", {"liver": "liver"})
     assert "has changed since job" in log
 
@@ -242,7 +245,7 @@ async def test_a_submit_that_never_reported_back_keeps_its_spec_only_if_it_lande
         with pytest.raises(ProcessLookupError):
             await submitted(site.calls("liver"), cluster, None, store)
         store.die_at = None
-        await drive(Run(site.calls("lung"), {"site": cluster}, None, store))
+        await drive(Run(site.calls("lung"), {"site": client_of(cluster)}, None, store))
     assert site.delivered() == ({"liver": "liver"} if landed else {"lung": "lung"})
 
 
@@ -251,7 +254,12 @@ async def test_elements_of_an_old_sheet_are_never_mixed_with_those_of_a_new_one(
         line = '[ "$S$GRID_ATTEMPT" != lung1 ] && echo "\\"$S\\"" >"$GRID_RESULT"'
         options = RunOptions(resubmit={"exit_codes": [1], "delay": 0})
         return Run(
-            JobSpec(command=line, array=[{"S": s} for s in samples]), {"site": cluster}, options, store, None, log
+            JobSpec(command=line, array=[{"S": s} for s in samples]),
+            {"site": client_of(cluster)},
+            options,
+            store,
+            None,
+            log,
         )
 
     async with site.connect() as cluster:
@@ -267,7 +275,9 @@ async def test_data_that_changes_at_every_visit_is_an_error_and_no_endless_loop(
     async def visits():
         news = None
         for visit in range(9):
-            run = Run(JobSpec(command="x", array=2, env={"NOW": visit}), {"site": fake.connect()}, options, store)
+            run = Run(
+                JobSpec(command="x", array=2, env={"NOW": visit}), {"site": client_of(fake.connect())}, options, store
+            )
             news = await watch(await run.advance(news), run.clusters, run.reporter)
 
     with pytest.raises(InvalidSpec, match="must stay the same"):

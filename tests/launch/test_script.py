@@ -7,9 +7,9 @@ import pytest
 
 from gridjobs import JobSpec
 from gridjobs.backend import Submission
-from gridjobs.launch import Stage, job_script
 from gridjobs.launch.closing import read_closing
 from gridjobs.launch.result import MAX_RESULT_BYTES
+from gridjobs.launch.script import Stage, job_script
 from gridjobs.testing.conformance import HOSTILE
 from tests.support.common import eventually
 

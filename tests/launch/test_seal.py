@@ -6,14 +6,14 @@ import random
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from gridjobs import InvalidSpec, JobSpec
 from gridjobs.backend import Submission
-from gridjobs.launch import Stage, job_script, seal
+from gridjobs.launch import seal
 from gridjobs.launch.closing import read_closing
 from gridjobs.launch.result import without_result
+from gridjobs.launch.script import Stage, job_script
 from gridjobs.lifecycle.outputs import cksum_of
 from tests.support.common import GOLDEN, ROOT, eventually
 

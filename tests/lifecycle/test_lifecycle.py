@@ -9,6 +9,7 @@ import pytest
 
 import gridjobs
 from gridjobs import AuthError, Checkpoint, InvalidSpec, JobFailed, JobSpec, Rejected, Resubmit, Unavailable, Usage
+from gridjobs.client.targets import client_of
 from gridjobs.lifecycle import stopping, waiting
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Turn
@@ -32,7 +33,7 @@ def through_json(value):
 @pytest.fixture
 def task(fake, store, progress, log):
     class Task:
-        spec, options, clusters = JOB, {}, {"site": fake.connect()}
+        spec, options, clusters = JOB, {}, {"site": client_of(fake.connect())}
         try_id, generation = 1, 0
 
         def run(self, **more):
@@ -145,7 +146,7 @@ async def test_a_clear_ends_the_old_job_and_starts_exactly_one(task, fake, store
 
 async def test_two_installations_never_share_a_key(fake):
     for _ in range(2):
-        await drive(Run(JOB, {"site": fake.connect()}, turn=Turn(try_id="1", label="dag.task")))
+        await drive(Run(JOB, {"site": client_of(fake.connect())}, turn=Turn(try_id="1", label="dag.task")))
     assert len(fake.jobs) == 2
 
 
@@ -260,7 +261,7 @@ async def test_a_wait_picks_up_renewed_credentials(task, fake, log, monkeypatch)
     renewed.jobs, fake.error = fake.jobs, AuthError("the token has expired")
 
     async def reconnect(name):
-        return renewed.connect()
+        return client_of(renewed.connect())
 
     assert (await watch(step, task.clusters, log, reconnect=reconnect)).statuses[0].state == "succeeded"
     assert "Still waiting for job 1: the token has expired" in log
@@ -504,7 +505,7 @@ async def test_a_lost_reply_beside_a_full_site_starts_no_element_twice(task, fak
 
     monkeypatch.setattr(FakeBackend, "submit", submit)
     monkeypatch.setattr(FakeBackend, "capabilities", replace(FakeBackend.capabilities, native_arrays=False))
-    await task.clusters["site"].capacity()
+    await task.clusters["site"].session.call(task.clusters["site"].session.backend.capacity)
     task.spec = JOB.replace(array=2)
     await task.finish()
     assert sorted(spec.array.indices for spec in fake.specs) == [(0,), (1,)]
@@ -513,7 +514,7 @@ async def test_a_lost_reply_beside_a_full_site_starts_no_element_twice(task, fak
 async def test_a_retry_that_has_lost_its_cluster_says_so(task, fake):
     fake.play("running")
     await task.step()
-    task.clusters = {"other": FakeCluster().connect()}
+    task.clusters = {"other": client_of(FakeCluster().connect())}
     task.retry()
     with pytest.raises(gridjobs.InvalidSettings, match="no longer among its clusters"):
         await task.step()
@@ -563,7 +564,7 @@ async def test_a_result_is_read_after_an_outage(task, monkeypatch):
 
     monkeypatch.setattr(FakeBackend, "result_tail", result_tail)
     monkeypatch.setattr(gridjobs.lifecycle.ending, "_RETRY_SECONDS", 0.01)
-    task.spec, task.clusters = JOB.replace(array=3), {"site": fake.connect()}
+    task.spec, task.clusters = JOB.replace(array=3), {"site": client_of(fake.connect())}
     assert (await task.finish()).outcome.result == [7, 7, 7]
 
 
@@ -593,7 +594,7 @@ async def test_a_task_that_could_send_nothing_is_cancelled_without_a_search_or_a
     monkeypatch.setattr(FakeBackend, "submit", refused)
     monkeypatch.setattr(FakeBackend, "find", lambda *_: pytest.fail("nothing was sent, so nothing is to be found"))
     patient = FakeCluster(retry_for=3600)
-    task = asyncio.create_task(drive(Run(JobSpec(command="x"), {"site": patient.connect()}, reporter=log)))
+    task = asyncio.create_task(drive(Run(JobSpec(command="x"), {"site": client_of(patient.connect())}, reporter=log)))
     await tried.wait()
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -605,5 +606,7 @@ async def test_a_tasks_time_out_bounds_the_retries_of_its_submit(log):
     patient = FakeCluster(retry_for=3600)
     patient.error = Unavailable("No space left on device")
     with pytest.raises(Unavailable, match="No space left"):
-        await drive(Run(JobSpec(command="x"), {"site": patient.connect()}, RunOptions(timeout=0.3), reporter=log))
+        await drive(
+            Run(JobSpec(command="x"), {"site": client_of(patient.connect())}, RunOptions(timeout=0.3), reporter=log)
+        )
     assert "may still be running" not in log

@@ -5,8 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import gridjobs
 from gridjobs import ElementStatus, InvalidSpec, JobHandle, JobSpec, JobState, JobStatus

@@ -5,12 +5,13 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import gridjobs
 from gridjobs import Candidate, InvalidSpec, JobFailed, JobSpec, Pool, Rejected, Unavailable
 from gridjobs.backend import Backend
+from gridjobs.client.targets import client_of
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
@@ -30,7 +31,7 @@ def site(free=4, card="nvidia-a100", **settings):
 
 
 def connect(**fakes):
-    return {name: fake.connect() for name, fake in fakes.items()}
+    return {name: client_of(fake.connect()) for name, fake in fakes.items()}
 
 
 async def test_every_rejection_has_its_reason(monkeypatch):
@@ -241,7 +242,9 @@ async def test_a_retry_adopts_the_plan(store, record_survives):
     store.die_at = 2
     with pytest.raises(ProcessLookupError):
         async with a.connect() as to_a:
-            await Run(TRAIN, {"a": to_a, "b": b.connect()}, options, store, Turn(try_id="1")).advance()
+            await Run(
+                TRAIN, {"a": client_of(to_a), "b": client_of(b.connect())}, options, store, Turn(try_id="1")
+            ).advance()
     a.pools, store.die_at = [replace(a.pools[0], free_gpus=0)], None
     await drive(Run(TRAIN, connect(a=a, b=b), options, store if record_survives else None, Turn(try_id="2")))
     assert (len(a.jobs), len(b.jobs)) == (1, 0)
@@ -331,7 +334,7 @@ async def test_the_webhook_gets_each_replica_and_never_fails_the_job(log, caplog
 )
 async def test_the_webhook_follows_the_proxy_variables(log, caplog, monkeypatch, scheme, variable, exempt, first_line):
     caplog.set_level("DEBUG")
-    monkeypatch.setattr("tenacity.wait_exponential", lambda *_: lambda _: 0)
+    monkeypatch.setattr("gridjobs.lifecycle.webhook._BACKOFF", Backoff(0))
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     with Hook() as hook, Hook() as proxy:

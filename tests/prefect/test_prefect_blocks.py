@@ -8,6 +8,7 @@ from prefect.blocks.core import Block
 import prefect_grid
 from gridjobs import InvalidSettings, JobSpec
 from gridjobs.backend import registry
+from gridjobs.client import targets
 from prefect_grid import LocalCluster, SlurmCluster, run_job
 from tests.support.common import GOLDEN
 from tests.support.prefect import FlowRun
@@ -34,13 +35,13 @@ def test_a_stored_block_keeps_its_slug_and_its_form(name):
     loaded = block.model_validate(stored["data"])
     saved = loaded.model_dump(mode="json", context={"include_secrets": True})
     assert {key: saved[key] for key in stored["data"]} == stored["data"]
-    assert loaded.connect()._settings == registry.settings_for(
+    assert loaded.connect()._client.settings == targets.settings_for(
         stored["data"]["url"], **{key: value for key, value in stored["data"].items() if key != "url"}
     )
 
 
 def test_a_blocks_defaults_do_not_override_its_urls_options():
-    settings = LocalCluster(url="local://?kill_after=3&cpus=2", cpus=5).connect()._settings
+    settings = LocalCluster(url="local://?kill_after=3&cpus=2", cpus=5).connect()._client.settings
     assert (settings.kill_after, settings.cpus) == (3, 5)
 
 
@@ -67,7 +68,7 @@ def test_every_block_survives_the_server_with_its_secrets_masked(server):
         block = getattr(prefect_grid, name)(**stored["data"])
         document = server.call("GET", f"/block_documents/{block.save('round-trip')}")
         loaded = Block.load(f"{stored['slug']}/round-trip")
-        assert loaded.connect()._settings == block.connect()._settings
+        assert loaded.connect()._client.settings == block.connect()._client.settings
         for secret in filter(None, map(stored["data"].get, block.settings_model.secret_fields())):
             assert secret not in json.dumps(document) + repr(loaded)
 
@@ -86,7 +87,7 @@ def test_a_block_that_was_saved_before_there_was_scratch_loads_and_can_be_given_
     assert (block.workdir, block.scratch) == ("/scratch/me", None)
     block.scratch = "/scratch/tasks"
     block.save("old", overwrite=True)
-    assert SlurmCluster.load("old").connect()._settings.scratch == "/scratch/tasks"
+    assert SlurmCluster.load("old").connect()._client.settings.scratch == "/scratch/tasks"
 
 
 @pytest.mark.slow
@@ -115,4 +116,4 @@ def test_a_saved_command_needs_the_administrators_consent(server, monkeypatch):
     with pytest.raises(InvalidSettings, match="GRIDJOBS_ALLOW_COMMANDS"):
         run_job.fn(JobSpec(command="true"), on="grid-slurm/with-command")
     monkeypatch.setenv("GRIDJOBS_ALLOW_COMMANDS", "1")
-    assert SlurmCluster.load("with-command").connect()._settings.token_command == "echo token"
+    assert SlurmCluster.load("with-command").connect()._client.settings.token_command == "echo token"

@@ -11,8 +11,7 @@ from prefect.exceptions import Pause
 from prefect.flow_engine import run_flow
 
 from gridjobs import InvalidSpec, JobFailed, JobSpec
-from gridjobs.lifecycle import run as lifecycle_run
-from gridjobs.lifecycle import waiting
+from gridjobs.lifecycle import run as lifecycle_run, waiting
 from prefect_grid import cancel_flow_jobs, run_job_deferred
 from prefect_grid.server.api import Server
 from prefect_grid.worker.run_and_job import RunAndJob

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import gridjobs
 import gridjobs.client.session
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.model.errors import GridError
 from tests.soak.work import work
 from tests.support.common import eventually
@@ -54,10 +55,10 @@ def _live(order, fate, log_path):
         os.dup2(log.fileno(), 2)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(message)s")
     logging.getLogger("httpx").setLevel(logging.WARNING)
-    backend = type(gridjobs.connect(order["url"], **order["settings"])._backend)
+    backend = type(gridjobs.connect(order["url"], **order["settings"])._client.backend)
     # The pauses that suit real clusters would only slow the test.
     backend.settle_time, backend.output_interval = min(backend.settle_time, 0.1), 0.3
-    gridjobs.client.session._pause = lambda state: min(0.05 * state.attempt_number, 0.5)
+    gridjobs.client.session._AFTER_OUTAGE = Backoff(0.05, 0.5, 1.5)
     for method in ("submit", "find", "status", "cancel"):
         _watch(backend, method, fate, logging.getLogger("soak"))
     asyncio.run(work(order))

@@ -1,7 +1,7 @@
 """The interface between the core and one kind of cluster.
 
-A backend only translates. It does not retry, poll or decide: it makes one attempt at each call and raises one of
-our errors. The core retries `Unavailable`, and looks before it resends when the error is `maybe_done`.
+A backend translates, and raises one of our errors. It never resends what may have taken effect, though it may repeat
+a read, cache, and batch. The core polls, retries `Unavailable`, and looks first when the error is `maybe_done`.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Capabilities:
     `why_not`: for a field or action that it lacks, what the user can do instead.
     `output`: whether output can be read. `exit_codes`: whether the cluster itself tells a failure's exit code.
     `seals`: a spec's program runs inside `gridjobs.launch.job_script`, and so ends with a closing line.
-    `same_host`: only processes on the submitting host can reach the job.
+    `same_host`: only processes on the submitting host can reach the job. `same_process`: only the submitter can.
     """
 
     fields: frozenset[str]
@@ -56,6 +56,7 @@ class Capabilities:
     exit_codes: bool = True
     seals: bool = True
     same_host: bool = False
+    same_process: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

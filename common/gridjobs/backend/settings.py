@@ -87,6 +87,9 @@ class Settings(Checked):
         """The extra of the gridjobs distribution that this connection needs."""
         return None
 
+    def is_for(self, backend_name: str) -> bool:
+        return backend_name == self.backend_name
+
     @classmethod
     def password_field_for(cls, url: str) -> str | None:
         """Override this where the secret depends on the URL, as between SSH and REST."""

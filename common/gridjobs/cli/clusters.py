@@ -7,7 +7,6 @@ import getpass
 import os
 import re
 import sys
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -17,9 +16,10 @@ from gridjobs.backend.settings import Settings
 from gridjobs.cli.files import read_text
 from gridjobs.cli.flags import flag
 from gridjobs.cli.pairs import pairs
+from gridjobs.client import targets
 from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
 from gridjobs.model.errors import InvalidSettings
-from gridjobs.placement.planner import opened
 
 URL_VARIABLE = "GRIDJOBS_ON"
 _flag = partial(flag, panel="Cluster")
@@ -41,14 +41,10 @@ class Where:
 
     def urls(self) -> dict[str, str]:
         """Return the URLs by name. One without a name is called by its URL, less the options."""
-        urls: dict[str, str] = {}
-        for word in self.on or os.environ.get(URL_VARIABLE, "").split() or [registry.DEFAULT_URL]:
-            named = re.fullmatch(r"([\w-]+)=(.*)", word, re.DOTALL)
-            name, url = (named[1], named[2]) if named else (word.partition("?")[0], word)
-            if name in urls:
-                raise InvalidSettings("Two clusters have the same name; write each as --on NAME=URL")
-            urls[name] = url
-        return urls
+        words = self.on or os.environ.get(URL_VARIABLE, "").split() or [registry.DEFAULT_URL]
+        matches = ((re.fullmatch(r"([\w-]+)=(.*)", word, re.DOTALL), word) for word in words)
+        urls = ((named[1], named[2]) if named else (targets.url_of(word), word) for named, word in matches)
+        return targets.unique(urls, "write each as --on NAME=URL")
 
     def _by_cluster(self, option: str, words: list[str] | None) -> dict[str, dict[str, str]]:
         names = list(self.urls())
@@ -79,20 +75,18 @@ class Where:
                 if value := next(filter(None, map(os.environ.get, variables)), None):
                     values[setting] = value
             values |= {setting: read_secret(path, setting) for setting, path in files[name].items()}
-            settings = registry.settings_for(url, **values)
+            settings = targets.settings_for(url, **values)
             defaults = {"name": job_name, **settings.defaults}
             found[name] = settings.model_copy(update={"defaults": defaults}) if job_name else settings
         return found
 
-    def several(self, job_name: str | None = None) -> contextlib.AbstractAsyncContextManager[dict[str, Cluster]]:
-        return opened({name: Cluster(settings) for name, settings in self.all_settings(job_name).items()})
+    def several(self, job_name: str | None = None) -> contextlib.AbstractAsyncContextManager[dict[str, ClusterClient]]:
+        return targets.opened({name: Cluster(settings) for name, settings in self.all_settings(job_name).items()})
 
-    @contextlib.asynccontextmanager
-    async def one(self, job_name: str | None = None) -> AsyncIterator[Cluster]:
+    def one(self, job_name: str | None = None) -> Cluster:
         if len(self.urls()) > 1:
             raise InvalidSettings("This command works on one cluster; give --on once")
-        async with self.several(job_name) as clusters:
-            yield next(iter(clusters.values()))
+        return Cluster(*self.all_settings(job_name).values())
 
 
 def _variable(*words: str) -> str:

@@ -14,7 +14,7 @@ from gridjobs.cli.clusters import Where
 from gridjobs.cli.flags import Json, flag
 from gridjobs.cli.progress import Progress
 from gridjobs.cli.terminal import Terminal, new_table, plain
-from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
@@ -64,10 +64,10 @@ def _show(terminal: Terminal, check: Check) -> None:
 async def _checks(terminal: Terminal, name: str, settings: Settings, job: bool) -> AsyncIterator[Check]:
     passed = True
     try:
-        cluster = Cluster(settings)
+        cluster = ClusterClient(settings)
         yield Check("settings", True, f"{settings.title} at {settings.url}")
         async with cluster:
-            steps = cluster._session.backend.diagnose()
+            steps = cluster.session.backend.diagnose()
             while check := await asyncio.wait_for(anext(steps, None), _STEP_SECONDS):
                 passed = passed and check.ok is not False
                 yield check
@@ -99,9 +99,9 @@ class _Listener(Progress):
         self.heard += "\n".join(lines)
 
 
-async def _tiny_job(terminal: Terminal, name: str, cluster: Cluster) -> AsyncIterator[Check]:
-    can, word = cluster._backend.capabilities, uuid.uuid4().hex
-    limit = "5m" if "time_limit" in can.fields and "time_limit" not in cluster._settings.defaults else None
+async def _tiny_job(terminal: Terminal, name: str, cluster: ClusterClient) -> AsyncIterator[Check]:
+    can, word = cluster.backend.capabilities, uuid.uuid4().hex
+    limit = "5m" if "time_limit" in can.fields and "time_limit" not in cluster.settings.defaults else None
     spec = JobSpec(command=f"echo {word}", name="gridjobs-doctor", time_limit=limit)
     listener = _Listener(terminal, quiet=False, as_json=True)
     try:

@@ -18,7 +18,10 @@ from gridjobs.cli.progress import Progress
 from gridjobs.cli.tables import job_details, job_list
 from gridjobs.cli.terminal import Terminal
 from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
+from gridjobs.client.targets import client_of
 from gridjobs.concurrency.tasks import each
+from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.standalone import account_of, observe
 from gridjobs.lifecycle.steps import Done
 from gridjobs.lifecycle.wording import happened, usage_summary
@@ -38,7 +41,7 @@ async def _handle(cluster: Cluster, word: str) -> JobHandle:
         return await cluster.attach(word)
     handle = JobHandle.parse(word)
     try:
-        return cluster._own(handle)
+        return client_of(cluster).own(handle)
     except InvalidSettings as error:
         raise InvalidSettings(f"{error}; name its cluster with --on") from None
 
@@ -76,7 +79,7 @@ async def wait(
     progress = Progress(terminal, quiet=quiet, as_json=as_json)
 
     async def watch(handle: JobHandle) -> Done:
-        done = await observe(cluster, handle, progress) if follow else await _silently(cluster, handle, progress)
+        done = await (observe if follow else _silently)(client_of(cluster), handle, progress)
         ended = done.outcome.jobs[0]
         usage = usage_summary(ended)
         progress.info(f"Job {handle.id} {happened(ended)}" + (f" ({usage})" if usage else ""))
@@ -98,10 +101,10 @@ async def wait(
     return next(filter(None, (exits.code_of(done.outcome) for done in ends)), 0)
 
 
-async def _silently(cluster: Cluster, handle: JobHandle, progress: Progress) -> Done:
-    async with contextlib.aclosing(cluster._statuses(handle)) as statuses:
+async def _silently(cluster: ClusterClient, handle: JobHandle, progress: Reporter) -> Done:
+    async with contextlib.aclosing(cluster.statuses(handle)) as statuses:
         async for latest in statuses:
-            await progress.tell(cluster._settings.url, latest)
+            await progress.tell(cluster.settings.url, latest)
     return await account_of(cluster, latest, progress)
 
 
@@ -116,7 +119,7 @@ async def logs(
     """Print a job's output."""
     async with where.one() as cluster:
         handle = await _handle(cluster, job)
-        async with contextlib.aclosing(cluster._batches(handle, follow, element)) as batches:
+        async with contextlib.aclosing(client_of(cluster).batches(handle, follow, element)) as batches:
             async for lines in batches:
                 terminal.lines(map(json.dumps, lines) if as_json else lines)
                 if terminal.reader_left:
@@ -129,7 +132,7 @@ async def cancel(terminal: Terminal, jobs: Jobs, where: Where, as_json: Json = F
 
     async def cancel_one(word: str) -> bool:
         try:
-            before = await cluster._status(handle := await _handle(cluster, word))
+            before = await client_of(cluster).status(handle := await _handle(cluster, word))
             if not before.state.ended:
                 await cluster.cancel(handle)
         except GridError as error:

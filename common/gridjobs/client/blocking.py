@@ -1,90 +1,21 @@
-"""The one blocking facade: the async core, run on a thread of its own so that all callers share one poll."""
+"""The one blocking facade: the async core, run on the shared loop so that all callers share one poll."""
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
 import functools
-import os
-import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from gridjobs.backend import registry
 from gridjobs.client.cluster import Cluster, connect
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.client.inner import ClusterClient
+from gridjobs.client.targets import client_of, url_of
+from gridjobs.concurrency.loop import block_on
 from gridjobs.model.handle import JobHandle
 from gridjobs.model.spec import JobSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Interrupted = Callable[[BaseException], None]
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
-
-
-def _loop() -> asyncio.AbstractEventLoop:
-    # By process id, as a forked child inherits the loop but not its thread.
-    pid = os.getpid()
-    if pid not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=loop.run_forever, name="gridjobs", daemon=True).start()
-        else:
-            loop.close()
-    return _loops[pid]
-
-
-class _Errand(Generic[T]):
-    """A coroutine that runs on the shared loop, in the context of the caller, who waits for `ended`."""
-
-    def __init__(self, work: Coroutine[Any, Any, T], interrupted: Interrupted | None) -> None:
-        self.ended: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
-        self._interrupted = interrupted
-        self._loop = _loop()
-        self._loop.call_soon_threadsafe(self._start, work)
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> None:
-        self._task = spawn(work)
-        self._task.add_done_callback(self.ended.set_result)
-
-    def cancel(self, cause: BaseException) -> None:
-        if self._interrupted:
-            self._interrupted(cause)
-        self._loop.call_soon_threadsafe(lambda: self._task.cancel())
-
-    def wait(self) -> None:
-        # In slices, as an exception that another thread raises in this one is seen only between them.
-        while not concurrent.futures.wait([self.ended], timeout=0.5).done:
-            pass
-
-
-def block_on(work: Coroutine[Any, Any, T], *, interrupted: Interrupted | None = None) -> T:
-    """Run a coroutine on the shared loop and return its result.
-
-    An exception in the waiting thread, such as Ctrl-C, is shown to `interrupted`, cancels the work, and is raised
-    once that has cleaned up.
-    """
-    errand = _Errand(work, interrupted)
-    try:
-        errand.wait()
-    except BaseException as cause:
-        errand.cancel(cause)
-        errand.wait()
-        raise
-    return errand.ended.result().result()
-
-
-async def on_shared_loop(work: Coroutine[Any, Any, T], *, interrupted: Interrupted | None = None) -> T:
-    """`block_on` for callers that each have a loop of their own, and would otherwise each have their own poll."""
-    errand = _Errand(work, interrupted)
-    ended = asyncio.wrap_future(errand.ended)
-    try:
-        await asyncio.wait([ended])
-    except BaseException as cause:
-        errand.cancel(cause)
-        await asyncio.wait([ended])
-        raise
-    return ended.result().result()
 
 
 def _blocking(
@@ -103,8 +34,11 @@ class BlockingCluster:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 
+    def __gridjobs_client__(self) -> ClusterClient:
+        return client_of(self._cluster)
+
     def __repr__(self) -> str:
-        return f"<BlockingCluster {self._cluster._settings.url}>"
+        return f"<BlockingCluster {url_of(self)}>"
 
     def __enter__(self) -> Self:
         return self
@@ -138,7 +72,7 @@ class BlockingCluster:
 
     def logs(self, handle: JobHandle | str, follow: bool = False, *, element: int | None = None) -> Iterator[str]:
         """See `Cluster.logs`."""
-        for lines in _iterate(self._cluster._batches(handle, follow, element)):
+        for lines in _iterate(client_of(self).batches(handle, follow, element)):
             yield from lines
 
 

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from gridjobs.client import arrays
 from gridjobs.client.session import Session
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.launch.closing import Closing, opening_line, read_closing
 from gridjobs.launch.result import MARK, TAIL_BYTES, read_result
 from gridjobs.model.handle import JobHandle, JobRef
@@ -88,7 +89,7 @@ def start_clocks(session: Session, handle: JobHandle, items: Iterable[tuple[int 
 async def pause_until(deadline: float, tries: int) -> bool:
     """Wait a little, longer each time, and say whether it is worth looking again."""
     if (left := deadline - time.monotonic()) > 0:
-        await asyncio.sleep(min(0.1 * 1.6 ** min(tries, 20), 5, left))
+        await asyncio.sleep(Backoff(0.1, min(5, left), 1.6).pause(tries + 1))
     return left > 0
 
 

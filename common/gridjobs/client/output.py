@@ -17,8 +17,6 @@ from gridjobs.launch.result import MARK, TAIL_BYTES, without_result
 from gridjobs.model.errors import GridError
 from gridjobs.model.handle import JobHandle
 from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, PlainJson
-from gridjobs.client.session import Session
-from gridjobs.client.updates import Updates
 
 log = logging.getLogger(__name__)
 # A longer line is passed on in pieces, so that memory stays flat. It must hold the line with the largest result.

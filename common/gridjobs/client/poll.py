@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gridjobs.backend import Backend
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.concurrency.tasks import first_of, forever, spawn
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
 from gridjobs.model.handle import JobRef
@@ -140,8 +141,8 @@ class Watcher:
                 await self._rest()
             else:
                 failures += 1
-                backoff = min(min(self._interval, 1) * 2 ** min(failures, 16), max(self._interval, _LONGEST_BACKOFF))
-                await asyncio.sleep(max(backoff, trouble.retry_after or 0))
+                backoff = Backoff(min(self._interval, 1) * 2, max(self._interval, _LONGEST_BACKOFF))
+                await asyncio.sleep(backoff.pause(failures, trouble))
 
     async def _poll_once(self) -> GridError | None:
         jobs = dict(self._live)

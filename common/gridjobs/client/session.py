@@ -10,12 +10,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-import tenacity
-
 from gridjobs.backend import Backend, Found, Submission
 from gridjobs.backend.registry import create_backend
 from gridjobs.backend.settings import Settings
 from gridjobs.client.poll import Watcher
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.concurrency.tasks import Batcher
 from gridjobs.model.errors import AuthError, GridError, NoRoom, Unavailable
 from gridjobs.model.handle import JobRef
@@ -23,9 +22,9 @@ from gridjobs.model.status import JobStatus
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-# Sites ban an address for quick repeats of a refused sign-in. The pause doubles up to the longest.
-_REFUSAL_PAUSE = 60.0
-_LONGEST_REFUSAL_PAUSE = 900.0
+# Sites ban an address for quick repeats of a refused sign-in.
+_AFTER_REFUSAL = Backoff(60, 900)
+_AFTER_OUTAGE = Backoff(0.5, 15, jitter=0.5)
 # A create that has begun is always finished, so this bounds what a cancelled crowd of submits still starts.
 _CREATES_AT_ONCE = 32
 _sessions: dict[tuple[asyncio.AbstractEventLoop, str], Session] = {}
@@ -39,15 +38,8 @@ def _surely_not_done(error: BaseException) -> bool:
     return isinstance(error, Unavailable) and _any_outage(error) and not error.maybe_done
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    backoff = tenacity.wait_exponential(0.5, 15)(state) + tenacity.wait_random(0, 0.5)(state)
-    return max(backoff, getattr(error, "retry_after", None) or 0)
-
-
-def _say_why(state: tenacity.RetryCallState) -> None:
-    error = state.outcome.exception() if state.outcome else None
-    log.warning("%s; trying again in %.0f s", error, state.upcoming_sleep)
+def _say_why(error: BaseException | None, pause: float) -> None:
+    log.warning("%s; trying again in %.0f s", error, pause)
 
 
 class Session:
@@ -61,9 +53,9 @@ class Session:
         self.submitting: dict[str, asyncio.Event] = {}
         self.creating = asyncio.Semaphore(_CREATES_AT_ONCE)
         self.has_answered = False
+        self.users = 0
         self._settings = settings
         self._key = key
-        self._users = 0
         self._untried = True
         self._first_call = asyncio.Lock()
         self._refusal: AuthError | None = None
@@ -77,12 +69,12 @@ class Session:
         key = (asyncio.get_running_loop(), settings.identity())
         if key not in _sessions:
             _sessions[key] = Session(settings, key)
-        _sessions[key]._users += 1
+        _sessions[key].users += 1
         return _sessions[key]
 
     async def release(self) -> None:
-        self._users -= 1
-        if not self._users:
+        self.users -= 1
+        if not self.users:
             del _sessions[self._key]
             self.watcher.stop()
             await self.backend.aclose()
@@ -104,7 +96,7 @@ class Session:
             if time.monotonic() >= self._refused_until:
                 self._refusals += 1
             if error.retry_after is None:
-                error.retry_after = min(_REFUSAL_PAUSE * 2 ** min(self._refusals - 1, 8), _LONGEST_REFUSAL_PAUSE)
+                error.retry_after = _AFTER_REFUSAL.pause(self._refusals)
             self._untried, self._refusal, self._refused_until = True, error, time.monotonic() + error.retry_after
             raise
         except GridError:
@@ -119,30 +111,13 @@ class Session:
         """Ride out an outage for `retry_for`. What is not `repeatable` is resent only if it surely had no effect."""
         seconds = self._settings.retry_for if patience is None else patience
         end = time.monotonic() + seconds
-        try:
-            # Setting tenacity up costs more than a quick call, so it only sees what has failed.
-            return await attempt()
-        except Unavailable as error:
-            failed = [error]
 
-        def spent(state: tenacity.RetryCallState) -> bool:
+        def spent(failures: int, pause: float) -> bool:
             # A first try that hung on a dead connection says nothing about a new one, so it cannot use up the patience.
-            return state.upcoming_sleep >= (seconds if state.attempt_number == 1 else end - time.monotonic())
+            return pause >= (seconds if failures == 1 else end - time.monotonic())
 
-        retry = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_any_outage if repeatable else _surely_not_done),
-            stop=spent,
-            wait=_pause,
-            before_sleep=_say_why,
-            reraise=True,
-        )
-
-        async def again() -> T:
-            if failed:
-                raise failed.pop()
-            return await attempt()
-
-        return await retry(again)
+        when = _any_outage if repeatable else _surely_not_done
+        return await _AFTER_OUTAGE.retry(attempt, when=when, give_up=spent, say=_say_why)
 
     async def call(
         self, call: Callable[[], Awaitable[T]], *, repeatable: bool = True, patience: float | None = None

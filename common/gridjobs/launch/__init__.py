@@ -1,5 +1,1 @@
-"""The only generator of job-side shell."""
-
-from gridjobs.launch.script import Stage, job_script
-
-__all__ = ["Stage", "job_script"]
+"""The job-side shell that backends share. Each adds its own lines through a `script.Stage`."""

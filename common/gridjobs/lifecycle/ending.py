@@ -30,9 +30,9 @@ async def collect(task: Task, job: JobEntry, reporter: Reporter) -> None:
     """Read an ended job's result, and say how it ended. An outage puts that off, for five times `retry_for`."""
     assert job.status is not None
     cluster, trouble = task.cluster(job), None
-    patience = cluster._settings.retry_for
+    patience = cluster.settings.retry_for
     if not job.has_results:
-        job.status, trouble = await output.read_results(cluster._session, job.status, min(patience, 10))
+        job.status, trouble = await output.read_results(cluster.session, job.status, min(patience, 10))
     job.status, job.not_before = reporter.masked_status(job.status), None
     if trouble:
         reporter.warning(f"The result of job {job.status.handle.id}, if it has one, cannot be read: {trouble}")
@@ -69,7 +69,7 @@ async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Rep
         first=job.attempt == 1 or not task.is_piecewise,
     )
     try:
-        for warning in await outputs.fetch(task.cluster(job)._session, errand):
+        for warning in await outputs.fetch(task.cluster(job).session, errand):
             reporter.warning(f"Job {refs[0].id} succeeded, but {warning}")
             job.status = _warned(job.status, warning)
     except (Unavailable, AuthError) as error:
@@ -102,7 +102,7 @@ async def let_go(task: Task, record: Record) -> None:
 
     async def release(job: JobEntry) -> None:
         assert job.handle is not None
-        session, ref = task.clusters[job.cluster]._session, job.handle.refs[0]
+        session, ref = task.clusters[job.cluster].session, job.handle.refs[0]
         with contextlib.suppress(GridError):
             place = await session.once(lambda: session.backend.folder_of(ref))
             if place and place[1].rpartition("/")[2] not in own:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 from gridjobs.client import arrays, submitter
-from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency.tasks import each
 from gridjobs.lifecycle import ending, starting, stopping, verdict, webhook
 from gridjobs.lifecycle.policy import RunOptions
@@ -31,7 +31,7 @@ class Run:
     def __init__(
         self,
         spec: JobSpec,
-        clusters: Mapping[str, Cluster],
+        clusters: Mapping[str, ClusterClient],
         options: RunOptions | None = None,
         store: Store | None = None,
         turn: Turn | None = None,
@@ -54,7 +54,7 @@ class Run:
             if owned := owned or ["outputs" for each_spec in specs if each_spec.outputs]:
                 raise InvalidSpec(f"{owned[0]} needs a task that waits for the job")
             for name, cluster in clusters.items():
-                submitter.refuse_if_unattended(cluster._backend, self._task.specs[name])
+                submitter.refuse_if_unattended(cluster.backend, self._task.specs[name])
 
     async def advance(self, news: News | None = None) -> Wait | Done:
         """Do all that can be done now. Raises the cluster's refusal if the task could start no job at all."""
@@ -191,7 +191,7 @@ class Run:
         """Only a status of this moment is good enough to replace or cancel a job by."""
         cluster = self._task.cluster(job)
         try:
-            status = await cluster._status(handle, min(_PATIENCE, cluster._settings.retry_for))
+            status = await cluster.status(handle, min(_PATIENCE, cluster.settings.retry_for))
         except GridError:
             return
         job.started |= status.state is not JobState.QUEUED
@@ -248,7 +248,7 @@ class Run:
     def _abandon(self, job: JobEntry) -> None:
         """Give up on a job that will not be seen to end. It gets no successor, and the next try cancels it again."""
         cluster = self.clusters.get(job.cluster)
-        handle = job.handle or JobHandle(cluster._settings.backend_name if cluster else "unknown")
+        handle = job.handle or JobHandle(cluster.settings.backend_name if cluster else "unknown")
         job.status, job.closed = job.status or JobStatus(handle=handle, state=JobState.QUEUED), True
         self.reporter.warning(f"Job {handle.id} on {job.cluster} has not been seen to stop; check it by hand")
 
@@ -257,7 +257,7 @@ class Run:
             return
         if job.upkeep_at is not None and job.upkeep_at > now():
             return
-        session, options = self._task.cluster(job)._session, self._task.native_options(job)
+        session, options = self._task.cluster(job).session, self._task.native_options(job)
         try:
             times = [await session.once(functools.partial(session.backend.upkeep, r, options)) for r in job.handle.refs]
             job.upkeep_at = min((moment for moment in times if moment), default=None)

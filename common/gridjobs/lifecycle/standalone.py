@@ -8,8 +8,9 @@ from typing import Any
 
 from gridjobs.backend import registry
 from gridjobs.client import output
-from gridjobs.client.blocking import block_on
-from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
+from gridjobs.client.targets import Clusters, opened
+from gridjobs.concurrency.loop import block_on
 from gridjobs.concurrency.tasks import finish
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import MemoryStore, Store
@@ -22,7 +23,6 @@ from gridjobs.model.handle import JobHandle
 from gridjobs.model.outcome import Outcome
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import JobStatus
-from gridjobs.placement.planner import Clusters, opened
 
 
 async def drive(
@@ -52,18 +52,18 @@ async def drive(
     return step
 
 
-async def observe(cluster: Cluster, handle: JobHandle | str, reporter: Reporter) -> Done:
+async def observe(cluster: ClusterClient, handle: JobHandle | str, reporter: Reporter) -> Done:
     """Watch a job that is not ours to its end, with its output. This never cancels it."""
-    name = cluster._settings.url
-    news = await watch(Wait(jobs=(Watched(cluster=name, handle=cluster._own(handle)),)), {name: cluster}, reporter)
+    name = cluster.settings.url
+    news = await watch(Wait(jobs=(Watched(cluster=name, handle=cluster.own(handle)),)), {name: cluster}, reporter)
     return await account_of(cluster, news.statuses[0], reporter)
 
 
-async def account_of(cluster: Cluster, status: JobStatus, reporter: Reporter) -> Done:
+async def account_of(cluster: ClusterClient, status: JobStatus, reporter: Reporter) -> Done:
     """Return the outcome, with its result and its explanation, of an ended job that has no record."""
-    status = reporter.masked_status(await output.with_results(cluster._session, status))
-    await reporter.tell(cluster._settings.url, status)
-    return await explain(cluster, cluster._settings.url, status, reporter)
+    status = reporter.masked_status(await output.with_results(cluster.session, status))
+    await reporter.tell(cluster.settings.url, status)
+    return await explain(cluster, cluster.settings.url, status, reporter)
 
 
 async def arun(spec: JobSpec, on: Clusters = registry.DEFAULT_URL, **options: Any) -> Outcome:

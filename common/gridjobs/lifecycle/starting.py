@@ -8,6 +8,7 @@ from collections import Counter
 from datetime import timedelta
 
 from gridjobs.client import submitter
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.concurrency.tasks import each
 from gridjobs.lifecycle import outputs
 from gridjobs.lifecycle.record import JobEntry, Ledger, Record, now
@@ -63,7 +64,7 @@ async def _where_already(task: Task, record: Record, replicas: int) -> dict[int,
         try:
             order = submitter.Order(spec=task.base(name), key=task.key(record, replica, moves))
             cluster = task.clusters[name]
-            handle = await submitter.find(cluster._session, order, min(_LOOK_PATIENCE, cluster._settings.retry_for))
+            handle = await submitter.find(cluster.session, order, min(_LOOK_PATIENCE, cluster.settings.retry_for))
         except (InvalidSpec, Unsupported):
             return
         except GridError as error:
@@ -132,21 +133,21 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
         job.sealed = True
     job.sent_at, job.not_before = job.sent_at or now(), None
     limit = task.options.queue_timeout
-    job.queue_timeout = cluster._backend.queue_timeout if limit is None else limit
+    job.queue_timeout = cluster.backend.queue_timeout if limit is None else limit
     await ledger.save()
     elsewhere = next_cluster(task, record, job)
     # A cluster that has taken a job of this task is set up rightly, so silence or a lapsed sign-in will pass.
     proven = any(other.handle and other.cluster == job.cluster for other in record.jobs)
-    patience = min(_FAILOVER_PATIENCE, cluster._settings.retry_for) if elsewhere or proven or not first else None
+    patience = min(_FAILOVER_PATIENCE, cluster.settings.retry_for) if elsewhere or proven or not first else None
     if record.deadline is not None:
         left = max((record.deadline - now()).total_seconds(), 0)
-        patience = min(cluster._settings.retry_for if patience is None else patience, left)
+        patience = min(cluster.settings.retry_for if patience is None else patience, left)
     try:
         if first:
             await outputs.speak_for(record.ending_of(job).outputs, task.delivery(record))
         elif job.ending != task.ending(job.cluster)[0]:
             await _settle_ending(task, ledger, job, order, patience)
-        job.handle = await submitter.submit(cluster._session, order, patience)
+        job.handle = await submitter.submit(cluster.session, order, patience)
     except asyncio.CancelledError:
         if first and not order.in_flight:
             job.sent_at = None
@@ -159,13 +160,13 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
         passing = isinstance(error, NoRoom) or (isinstance(error, Unavailable | AuthError) and may_wait)
         if error.maybe_done or passing:
             _start_queue_clock(job)
-            _put_off(job, error, cluster._settings.poll_interval or cluster._backend.poll_interval, reporter)
+            _put_off(job, error, cluster.settings.poll_interval or cluster.backend.poll_interval, reporter)
             return None
         never_made(job, cluster, state=JobState.FAILED, cause=Cause.NEVER_STARTED, reason=str(error))
         return error
     _start_queue_clock(job)
     job.redo = False
-    job.needs_upkeep = cluster._backend.needs_upkeep(task.native_options(job))
+    job.needs_upkeep = cluster.backend.needs_upkeep(task.native_options(job))
     await ledger.save()
     attempt = f" as attempt {job.attempt}" if job.attempt > 1 else ""
     if job.handle.refs:
@@ -179,7 +180,7 @@ async def _settle_ending(
 ) -> None:
     """The spec has changed since a submit that never reported back. It is the job's only if that left nothing."""
     try:
-        found = await submitter.find(task.cluster(job)._session, order, patience)
+        found = await submitter.find(task.cluster(job).session, order, patience)
     except GridError as error:
         raise Unavailable(str(error), maybe_done=True, retry_after=error.retry_after) from error
     if not found.refs:
@@ -197,6 +198,5 @@ def _put_off(job: JobEntry, error: GridError, interval: float, reporter: Reporte
     if not job.delays or not isinstance(error, NoRoom):
         what = "Waiting for room" if isinstance(error, NoRoom) else "Waiting to submit, or to find the job again,"
         reporter.warning(f"{what} on {job.cluster}: {error}")
-    delay = min(min(interval, 10) * 1.5 ** min(job.delays, 50), _LONGEST_DELAY)
-    job.not_before = now() + timedelta(seconds=max(delay, error.retry_after or 0))
     job.delays += 1
+    job.not_before = now() + timedelta(seconds=Backoff(min(interval, 10), _LONGEST_DELAY, 1.5).pause(job.delays, error))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
 from gridjobs.client import submitter
-from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency.tasks import each, first_of
 from gridjobs.lifecycle.record import JobEntry, Ledger, Record, Stop, Store, now
 from gridjobs.lifecycle.report import Reporter
@@ -29,14 +29,16 @@ def mark(jobs: Iterable[JobEntry], why: Stop) -> None:
             job.stop, job.stop_by = why, now() + STOP_GRACE
 
 
-def never_made(job: JobEntry, cluster: Cluster | None, **verdict: object) -> None:
+def never_made(job: JobEntry, cluster: ClusterClient | None, **verdict: object) -> None:
     """End a job that does not exist on any cluster."""
-    handle = JobHandle(cluster._settings.backend_name if cluster else "unknown")
+    handle = JobHandle(cluster.settings.backend_name if cluster else "unknown")
     job.handle, job.sent_at, job.collected = None, None, True
     job.status = JobStatus.from_dict({"handle": handle, "name": job.name or "", **verdict})
 
 
-async def carry_out(ledger: Ledger, clusters: Mapping[str, Cluster], reporter: Reporter, *, confirm: bool) -> None:
+async def carry_out(
+    ledger: Ledger, clusters: Mapping[str, ClusterClient], reporter: Reporter, *, confirm: bool
+) -> None:
     """Cancel every marked job that has not ended. The marks are saved first, so a crash here orphans nothing."""
 
     async def stop(job: JobEntry) -> None:
@@ -47,12 +49,12 @@ async def carry_out(ledger: Ledger, clusters: Mapping[str, Cluster], reporter: R
             if cluster is not None and job.handle is None and job.sent_at is not None:
                 spec = JobSpec(name=job.name, array=job.elements)
                 order = submitter.Order(spec=spec, key=job.key, since=job.sent_at, maybe_sent=True)
-                found = await submitter.find(cluster._session, order, _PATIENCE)
+                found = await submitter.find(cluster.session, order, _PATIENCE)
                 job.handle = found if found.refs else None
             if cluster is None or job.handle is None:
                 never_made(job, cluster, state=JobState.CANCELLED, reason="it had not been submitted yet")
                 return
-            await cluster._act(job.handle, cluster._session.backend.cancel, patience=_PATIENCE)
+            await cluster.cancel(job.handle, _PATIENCE)
             reporter.info(f"Asked {job.cluster} to cancel job {job.handle.id}")
             job.not_before = None
             if confirm:
@@ -70,18 +72,18 @@ async def carry_out(ledger: Ledger, clusters: Mapping[str, Cluster], reporter: R
         await ledger.save()
 
 
-async def _confirm(job: JobEntry, handle: JobHandle, cluster: Cluster) -> None:
-    async with contextlib.aclosing(cluster._statuses(handle)) as statuses:
+async def _confirm(job: JobEntry, handle: JobHandle, cluster: ClusterClient) -> None:
+    async with contextlib.aclosing(cluster.statuses(handle)) as statuses:
         async for status in statuses:
             job.status = status
 
 
-async def cancel_task(store: Store, clusters: Mapping[str, Cluster], reporter: Reporter) -> None:
+async def cancel_task(store: Store, clusters: Mapping[str, ClusterClient], reporter: Reporter) -> None:
     """Cancel whatever a task's record names, also a job whose submit never reported back."""
     if data := await store.load():
         await cancel_all(Ledger(Record.from_dict(data), store), clusters, reporter)
 
 
-async def cancel_all(ledger: Ledger, clusters: Mapping[str, Cluster], reporter: Reporter) -> None:
+async def cancel_all(ledger: Ledger, clusters: Mapping[str, ClusterClient], reporter: Reporter) -> None:
     mark(ledger.record.open, "cancelled")
     await carry_out(ledger, clusters, reporter, confirm=False)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gridjobs.client import submitter
-from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
 from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.client.sharing.holds import Owner
 from gridjobs.launch.function import call_in, steady
@@ -27,7 +27,7 @@ MAX_IN_TURN = 2000
 
 
 class Task:
-    def __init__(self, spec: JobSpec, clusters: Mapping[str, Cluster], options: RunOptions, turn: Turn) -> None:
+    def __init__(self, spec: JobSpec, clusters: Mapping[str, ClusterClient], options: RunOptions, turn: Turn) -> None:
         self._spec = spec
         self._turn = turn
         self._endings: dict[str, tuple[str, Ending]] = {}
@@ -36,7 +36,7 @@ class Task:
         self.specs = specs_by_cluster(spec, list(clusters), options.per_cluster)
         self._resolved: dict[str, JobSpec] = {}
 
-    def cluster(self, job: JobEntry) -> Cluster:
+    def cluster(self, job: JobEntry) -> ClusterClient:
         if job.cluster not in self.clusters:
             raise InvalidSettings(
                 f"This task has a job on {job.cluster!r}, which is no longer among its clusters; "
@@ -48,7 +48,7 @@ class Task:
         """Return the spec as a cluster runs it, with a script's header and the site's defaults in it."""
         if name not in self._resolved:
             spec, checkpoint = (
-                submitter.resolve(self.clusters[name]._backend, self.specs[name]),
+                submitter.resolve(self.clusters[name].backend, self.specs[name]),
                 self.options.checkpoint,
             )
             if checkpoint and (spec.time_limit is None or spec.time_limit <= checkpoint.warn_before):
@@ -96,7 +96,7 @@ class Task:
         return spec.replace(**job.asked) if job.asked else spec
 
     def native_options(self, job: JobEntry) -> dict[str, Any]:
-        return submitter.own_options(self.cluster(job)._backend, self.base(job.cluster))
+        return submitter.own_options(self.cluster(job).backend, self.base(job.cluster))
 
     def _adapted(self, spec: JobSpec, job: JobEntry) -> JobSpec:
         whole, elements = self.base(job.cluster).array, job.elements
@@ -120,7 +120,7 @@ class Task:
     def add(self, record: Record, job: JobEntry) -> None:
         """Put a job into the record: as one for each element, where we must start those in turn."""
         spec, elements = self.base(job.cluster), job.elements
-        native = self.cluster(job)._backend.capabilities.native_arrays
+        native = self.cluster(job).backend.capabilities.native_arrays
         in_turn = elements and spec.max_parallel and not native and len(elements) > spec.max_parallel
         if in_turn and len(elements or ()) > MAX_IN_TURN:
             raise InvalidSpec(

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gridjobs.client import output
-from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
 from gridjobs.launch.function import traceback_in
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import JobEntry, Record
@@ -109,7 +109,9 @@ def has_succeeded(record: Record, options: RunOptions) -> bool:
     return wins > 0 and (options.succeed_when == "first" or wins == len({job.replica for job in record.current}))
 
 
-async def conclude(record: Record, options: RunOptions, clusters: Mapping[str, Cluster], reporter: Reporter) -> Done:
+async def conclude(
+    record: Record, options: RunOptions, clusters: Mapping[str, ClusterClient], reporter: Reporter
+) -> Done:
     """Return the end of a task all of whose jobs are closed."""
     replicas = list(finished(record, options).values())
     jobs = [job.status for job in record.current if job.status]
@@ -130,7 +132,7 @@ async def conclude(record: Record, options: RunOptions, clusters: Mapping[str, C
 
 
 async def explain(
-    cluster: Cluster | None,
+    cluster: ClusterClient | None,
     where: str,
     status: JobStatus,
     reporter: Reporter,
@@ -154,7 +156,7 @@ async def explain(
             lines.append(mend(culprit))
         if traceback := traceback_in(culprit.result):
             lines.append(traceback.rstrip())
-        elif cluster and (tail := await output.last_lines(cluster._session, status.handle, element, LAST_LINES)):
+        elif cluster and (tail := await output.last_lines(cluster.session, status.handle, element, LAST_LINES)):
             lines += ["Last lines of output:", *(f"  {reporter.masked(line)[:1000]}" for line in tail)]
     outcome = Outcome(
         state=status.state,

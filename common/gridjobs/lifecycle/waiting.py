@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from gridjobs.client import output
-from gridjobs.client.cluster import Cluster
+from gridjobs.client.inner import ClusterClient
 from gridjobs.client.updates import Updates
 from gridjobs.concurrency.tasks import each, finish, first_of, forever, spawn
 from gridjobs.lifecycle.record import MemoryStore, Store, check_version, now
@@ -21,7 +21,7 @@ from gridjobs.model.errors import AuthError, GridError
 from gridjobs.model.status import JobState, JobStatus, PlainJson
 from gridjobs.model.units import Size
 
-Reconnect = Callable[[str], Awaitable[Cluster]]
+Reconnect = Callable[[str], Awaitable[ClusterClient]]
 _VERSION = 1
 _RECONNECT_SECONDS = 60
 # An array's tally changes with every element, so it is logged no more often than this.
@@ -50,7 +50,7 @@ async def _sleep_until(moment: datetime | None) -> None:
 
 async def watch(
     wait: Wait,
-    clusters: Mapping[str, Cluster],
+    clusters: Mapping[str, ClusterClient],
     reporter: Reporter,
     progress: Store | None = None,
     reconnect: Reconnect | None = None,
@@ -71,14 +71,14 @@ async def watch(
 
 
 async def cancel_watched(
-    jobs: list[Watched], clusters: Mapping[str, Cluster], reporter: Reporter, patience: float | None = None
+    jobs: list[Watched], clusters: Mapping[str, ClusterClient], reporter: Reporter, patience: float | None = None
 ) -> None:
     """Cancel jobs without the record, as a waiter must. One that cannot be reached is logged, and spares no other."""
 
     async def cancel(job: Watched) -> None:
         cluster = clusters[job.cluster]
         try:
-            await cluster._act(job.handle, cluster._session.backend.cancel, patience=patience)
+            await cluster.cancel(job.handle, patience)
             reporter.info(f"Cancelled job {job.handle.id}")
         except GridError as error:
             reporter.warning(f"Job {job.handle.id} on {job.cluster} may still be running; cancelling failed: {error}")
@@ -88,7 +88,7 @@ async def cancel_watched(
 
 class _Watching:
     def __init__(
-        self, wait: Wait, clusters: dict[str, Cluster], reporter: Reporter, progress: Progress, store: Store
+        self, wait: Wait, clusters: dict[str, ClusterClient], reporter: Reporter, progress: Progress, store: Store
     ) -> None:
         self.clusters = clusters
         self.seen: dict[int, JobStatus] = {}
@@ -99,7 +99,7 @@ class _Watching:
         self._refused: set[str] = set()
         self._saving = asyncio.Lock()
 
-    async def until_news(self, reconnect: Reconnect | None) -> tuple[str, Cluster] | None:
+    async def until_news(self, reconnect: Reconnect | None) -> tuple[str, ClusterClient] | None:
         """Return None when the wait is over, or a cluster whose settings have been renewed."""
         wait = self._wait
         followers = {job.number: spawn(self._follow(job)) for job in wait.jobs if self._follows(job)}
@@ -126,7 +126,7 @@ class _Watching:
         with_results = []
 
         async def read(job: Watched) -> None:
-            status, trouble = await output.read_results(self.clusters[job.cluster]._session, seen[job.number])
+            status, trouble = await output.read_results(self.clusters[job.cluster].session, seen[job.number])
             seen[job.number] = self._reporter.masked_status(status)
             if trouble is None:
                 with_results.append(job.number)
@@ -135,16 +135,16 @@ class _Watching:
         return News(statuses=seen, with_results=tuple(with_results), started=tuple(self._progress.started))
 
     def _follows(self, job: Watched) -> bool:
-        readable = self.clusters[job.cluster]._backend.capabilities.output
+        readable = self.clusters[job.cluster].backend.capabilities.output
         return job.follow and readable and self._wait.log_limit > 0 and not self._progress.capped
 
-    async def _renewed(self, reconnect: Reconnect | None) -> tuple[str, Cluster] | None:
+    async def _renewed(self, reconnect: Reconnect | None) -> tuple[str, ClusterClient] | None:
         while reconnect is not None:
             await asyncio.sleep(_RECONNECT_SECONDS)
             for name in list(self._refused):
                 with contextlib.suppress(Exception):
                     cluster = await reconnect(name)
-                    if cluster._settings.identity() != self.clusters[name]._settings.identity():
+                    if cluster.settings.identity() != self.clusters[name].settings.identity():
                         return name, cluster
         await forever()
         return None
@@ -163,7 +163,7 @@ class _Watching:
 
     async def _until_it_wakes(self, job: Watched) -> None:
         complaint, told_at = None, 0.0
-        async with contextlib.aclosing(Updates(self.clusters[job.cluster]._session, job.handle)) as news:
+        async with contextlib.aclosing(Updates(self.clusters[job.cluster].session, job.handle)) as news:
             async for status, trouble in news:
                 (self._refused.add if isinstance(trouble, AuthError) else self._refused.discard)(job.cluster)
                 if trouble and str(trouble) != complaint:
@@ -194,7 +194,7 @@ class _Watching:
     async def _follow(self, job: Watched) -> None:
         progress, limit = self._progress, self._wait.log_limit
         position = progress.positions.setdefault(job.number, output.Position())
-        session = self.clusters[job.cluster]._session
+        session = self.clusters[job.cluster].session
         batches = output.follow(session, job.handle, position, complain=self._reporter.warning)
         try:
             async with contextlib.aclosing(batches):

@@ -2,27 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from gridjobs.model.outcome import Outcome
-
-
-class GridError(Exception):
-    """The base of all our errors.
-
-    `maybe_done` is true when the request may have taken effect although it failed, as after a lost reply.
-    `retry_after` is the least number of seconds to wait before asking again, where that is known.
-    """
-
-    def __init__(self, message: str, *, maybe_done: bool = False, retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.maybe_done = maybe_done
-        self.retry_after = retry_after
-
-
-class InvalidSpec(GridError):
-    """The job as described cannot run. Nothing was submitted."""
+from gridjobs.model.base_errors import GridError as GridError, InvalidSpec as InvalidSpec
+from gridjobs.model.outcome import Outcome
 
 
 class InvalidSettings(GridError):

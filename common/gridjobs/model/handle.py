@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from pydantic_core import core_schema
 
 from gridjobs.model.array import format_indices, parse_indices
-from gridjobs.model.errors import InvalidSpec
+from gridjobs.model.base_errors import InvalidSpec
 
 _VERSION = 1
 _SEALS = {"1": True, "maybe": None}

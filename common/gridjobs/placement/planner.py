@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 from gridjobs.backend.settings import Settings
 from gridjobs.client import submitter
-from gridjobs.client.blocking import BlockingCluster
-from gridjobs.client.cluster import Cluster, connect
+from gridjobs.client.inner import ClusterClient
+from gridjobs.client.targets import Clusters, opened
 from gridjobs.concurrency.tasks import each
 from gridjobs.model.capacity import Pool
-from gridjobs.model.errors import AuthError, GridError, InvalidSettings, InvalidSpec, Rejected, Unavailable
+from gridjobs.model.errors import AuthError, GridError, InvalidSpec, Rejected, Unavailable
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import parse_seconds
 from gridjobs.model.validation import suggest
@@ -23,36 +22,7 @@ from gridjobs.placement.probe import Probe
 from gridjobs.placement.strategies import UserStrategy, check_strategy, share_out
 
 MAX_REPLICAS = 1000
-ClusterLike = str | Cluster | BlockingCluster
-Clusters = ClusterLike | Sequence[ClusterLike] | Mapping[str, ClusterLike]
 PerCluster = Mapping[str, Mapping[str, Any]]
-
-
-@contextlib.asynccontextmanager
-async def opened(on: Clusters) -> AsyncIterator[dict[str, Cluster]]:
-    """Give the clusters by name, which is the URL unless `on` is a mapping. The caller's own stay open."""
-    named: dict[str, Cluster] = {}
-    if isinstance(on, Mapping):
-        named = {str(name): _own_cluster(target) for name, target in on.items()}
-    else:
-        for target in on if isinstance(on, list | tuple) else [on]:
-            cluster = _own_cluster(target)
-            if named.setdefault(cluster._settings.url, cluster) is not cluster:
-                raise InvalidSettings(f"{cluster._settings.url} is listed twice; give the clusters names in a dict")
-    if not named:
-        raise InvalidSettings("No cluster was given")
-    async with contextlib.AsyncExitStack() as stack:
-        yield {name: await stack.enter_async_context(cluster) for name, cluster in named.items()}
-
-
-def _own_cluster(target: object) -> Cluster:
-    if isinstance(target, BlockingCluster):
-        target = target._cluster
-    if isinstance(target, Cluster):
-        return Cluster(target._settings)
-    if isinstance(target, str):
-        return connect(target)
-    raise InvalidSettings(f"A cluster is a URL or what gridjobs.connect returns, not {type(target).__name__}")
 
 
 def specs_by_cluster(spec: JobSpec, names: Sequence[str], per_cluster: PerCluster) -> dict[str, JobSpec]:
@@ -102,7 +72,7 @@ def _candidate(name: str, settings: Settings, probe: Probe, spec: JobSpec) -> Ca
 
 async def make_plan(
     specs: Mapping[str, JobSpec],
-    clusters: Mapping[str, Cluster],
+    clusters: Mapping[str, ClusterClient],
     strategy: str | UserStrategy,
     replicas: int,
     key: str,
@@ -111,8 +81,8 @@ async def make_plan(
     async def examine(name: str) -> tuple[Probe, JobSpec] | GridError:
         try:
             clusters[name].render(specs[name])
-            spec = submitter.resolve(clusters[name]._backend, specs[name])
-            probe = await Probe.of(clusters[name]._session, timeout)
+            spec = submitter.resolve(clusters[name].backend, specs[name])
+            probe = await Probe.of(clusters[name].session, timeout)
         except GridError as error:
             return error
         misfit = probe.capacity.misfit(spec) if probe.capacity else None
@@ -127,7 +97,7 @@ async def make_plan(
         kind = next((k for k in (Unavailable, AuthError) if any(isinstance(e, k) for e in errors.values())), Rejected)
         raise kind("No cluster can run this job:" + "".join(f"\n  {name}: {error}" for name, error in errors.items()))
     # Nothing is awaited from here on, so each placement sees the claims of those before it.
-    candidates = {name: _candidate(name, clusters[name]._settings, *found) for name, found in usable.items()}
+    candidates = {name: _candidate(name, clusters[name].settings, *found) for name, found in usable.items()}
     shares = share_out(strategy, list(candidates.values()), replicas, key)
     for name, count in shares.items():
         probe, spec = usable[name]

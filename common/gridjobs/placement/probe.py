@@ -34,18 +34,18 @@ class Probe:
     def __init__(self, session: Session, timeout: float) -> None:
         self.capacity: Capacity | None = None
         self._key = _key_of(session)
-        self._expires = float("inf")
-        self._task = spawn(self._ask(session, timeout), shared=True)
+        self.expires = float("inf")
+        self.answered = spawn(self._ask(session, timeout), shared=True)
 
     @staticmethod
     async def of(session: Session, timeout: float) -> Probe:
         """Return a fresh probe, or raise why the cluster does not answer."""
         for key, old in list(_probes.items()):
-            if old._expires < time.monotonic():
+            if old.expires < time.monotonic():
                 _probes.pop(key, None)
         key = _key_of(session)
         probe = _probes[key] = _probes.get(key) or Probe(session, timeout)
-        await asyncio.shield(probe._task)
+        await asyncio.shield(probe.answered)
         return probe
 
     def latest(self) -> Probe:
@@ -72,8 +72,8 @@ class Probe:
             raise Unavailable(f"gave an answer that could not be read ({type(error).__name__})") from error
         finally:
             # A cluster that failed is asked again by the next placement.
-            self._expires = 0
-        self._expires = time.monotonic() + _FRESH_SECONDS
+            self.expires = 0
+        self.expires = time.monotonic() + _FRESH_SECONDS
 
     def claim(self, spec: JobSpec) -> None:
         """Take one job's resources out of the pool with the most room."""

@@ -22,6 +22,7 @@ import pytest
 import gridjobs
 from gridjobs.backend import Backend
 from gridjobs.client.blocking import BlockingCluster
+from gridjobs.client.targets import client_of
 from gridjobs.launch.result import MARK
 from gridjobs.model.errors import AuthError, InvalidSpec, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.model.handle import JobHandle, JobRef
@@ -107,7 +108,7 @@ class Faults:
 
 
 def _backend(cluster: BlockingCluster) -> Backend[Any]:
-    return cluster._cluster._backend
+    return client_of(cluster).backend
 
 
 def _has_codes(cluster: BlockingCluster) -> bool:
@@ -326,8 +327,8 @@ class BackendConformance:
         assert "capacity" not in actions or cluster.capacity().pools
 
         async def diagnose() -> list[Any]:
-            async with cluster._cluster as connected:
-                return [check async for check in connected._session.backend.diagnose()]
+            async with client_of(cluster) as connected:
+                return [check async for check in connected.session.backend.diagnose()]
 
         checks = asyncio.run(diagnose())
         assert checks
@@ -339,6 +340,6 @@ class BackendConformance:
         with replace(target, settings={**target.settings, **target.bad_credentials}).connect() as refused:
             with pytest.raises(AuthError) as error:
                 refused.submit(target.job("true"))
-            secrets = refused._cluster._settings.secret_fields()
+            secrets = client_of(refused).settings.secret_fields()
         assert not faults.done["submit"]
         assert not [name for name in secrets if str(target.bad_credentials.get(name, "\0")) in str(error.value)]

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from gridjobs.backend import Backend, Capabilities, Check, Chunk, Control, Found, Submission, registry
+from gridjobs.backend import Backend, Capabilities, Check, Chunk, Control, Found, Submission
 from gridjobs.backend.settings import Settings
+from gridjobs.client import targets
 from gridjobs.client.blocking import BlockingCluster
 from gridjobs.client.cluster import Cluster
 from gridjobs.model.capacity import Capacity, Pool
@@ -101,7 +102,16 @@ class FakeCluster:
     @contextlib.contextmanager
     def everywhere(self) -> Iterator[FakeCluster]:
         """Stand in for every URL, Airflow connection and Prefect block while this is open."""
-        with registry.redirect_to(self._settings):
+
+        async def awaited(*_: object) -> Settings:
+            return self._settings
+
+        with targets.replaced(
+            settings=lambda *_, **__: self._settings,
+            awaited_settings=awaited,
+            secret=lambda source, _: f"<{source}>",
+            webhook=lambda _: None,
+        ):
             yield self
 
 
@@ -112,6 +122,9 @@ class FakeSettings(Settings):
     example_url: ClassVar[str] = "fake://"
     implementation: ClassVar[str] = "gridjobs.testing.fake:FakeBackend"
 
+    def is_for(self, backend_name: str) -> bool:
+        return True
+
 
 class FakeBackend(Backend[FakeSettings]):
     capabilities = Capabilities(
@@ -119,6 +132,7 @@ class FakeBackend(Backend[FakeSettings]):
         actions=frozenset({"hold", "release", "suspend", "resume", "requeue", "signal", "jobs", "history", "capacity"}),
         native_arrays=True,
         seals=False,
+        same_process=True,
     )
     output_interval = 0.02
     settle_time = 0
@@ -139,7 +153,7 @@ class FakeBackend(Backend[FakeSettings]):
 
     async def submit(self, job: Submission) -> JobRef:
         fake = self._fake
-        fate = fake._script.popleft() if fake._script else {}
+        fate = fake._script.popleft() if fake._script else {}  # noqa: SLF001
         if isinstance(fate, GridError):
             raise fate
         made = FakeJob(str(len(fake.jobs) + 1), job.spec, job.attempt, _status(), _submission=job)
@@ -148,7 +162,7 @@ class FakeBackend(Backend[FakeSettings]):
         return JobRef(made.id)
 
     async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
-        made = ((job.id, job._submission) for job in self._fake.jobs)
+        made = ((job.id, job._submission) for job in self._fake.jobs)  # noqa: SLF001
         return {sent.token: Found(JobRef(job_id), sent.fingerprint) for job_id, sent in made if sent}
 
     def _report(self, ref: JobRef, job: FakeJob) -> JobStatus:

@@ -3,6 +3,7 @@ import pytest
 import gridjobs
 from gridjobs import JobSpec
 from gridjobs.backends.scnet.backend import SCNetBackend
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.families.web.listed import ListedBackend
 from tests.support.ai_standins import ModelArts, Octopus, OpenI, SCNet
 from tests.support.ray import RayHead
@@ -14,7 +15,7 @@ def quick_platforms(monkeypatch):
     for backend in (ListedBackend, SCNetBackend):
         monkeypatch.setattr(backend, "settle_time", 0.1)
         monkeypatch.setattr(backend, "output_interval", 0.05)
-    monkeypatch.setattr("gridjobs.transport.http.client._FIRST_PAUSE", 0)
+    monkeypatch.setattr("gridjobs.transport.http.client._BACKOFF", Backoff(0))
 
 
 @pytest.fixture(params=[ModelArts, Octopus, OpenI, SCNet], ids=lambda kind: kind.scheme)
@@ -57,4 +58,4 @@ def ray():
 
 @pytest.fixture
 def brief_pauses(monkeypatch):
-    monkeypatch.setattr("gridjobs.client.session._pause", lambda state: 0.05)
+    monkeypatch.setattr("gridjobs.client.session._AFTER_OUTAGE", Backoff(0.05, 0.05))

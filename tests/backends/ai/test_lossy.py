@@ -39,7 +39,7 @@ class WrittenRay(LoopbackServer):
 async def head():
     with WrittenRay() as head:
         async with gridjobs.connect(f"ray+{head.url}", retry_for=0) as cluster:
-            head.backend = cluster._session.backend
+            head.backend = cluster._client.session.backend
             yield head
 
 
@@ -47,7 +47,7 @@ async def head():
 async def session(site):
     async with gridjobs.connect(site.url, **site.settings) as cluster:
         await cluster.capacity()
-        yield cluster._session
+        yield cluster._client.session
 
 
 def states(answers):

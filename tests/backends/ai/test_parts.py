@@ -4,8 +4,7 @@ import json
 import subprocess
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import gridjobs
 from gridjobs import InvalidSettings, InvalidSpec, JobHandle, JobSpec, JobState, JobStatus, Unavailable

@@ -8,8 +8,8 @@ import pytest
 
 import gridjobs
 from gridjobs import AuthError, InvalidSettings, InvalidSpec, JobState, Rejected, Unavailable
-from tests.backends.ai.faults import run_through, without_seal
 from gridjobs.client import submitter
+from tests.backends.ai.faults import run_through, without_seal
 from tests.support.ai_standins import ModelArts, Octopus, OpenI, SCNet
 from tests.support.common import GOLDEN
 from tests.support.docs import run_examples
@@ -71,7 +71,7 @@ async def test_a_look_up_stops_at_jobs_older_than_the_key(site, job):
     fill(site, 500, age=86400)
     async with gridjobs.connect(site.url, **site.settings) as cluster:
         order = submitter.Order(spec=job(), key="new", since=datetime.now(UTC))
-        assert not (await submitter.find(cluster._session, order)).refs
+        assert not (await submitter.find(cluster._client.session, order)).refs
     assert len(site.requests) == 1
 
 

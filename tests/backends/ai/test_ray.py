@@ -101,7 +101,7 @@ def test_a_token_file_may_have_a_bom_and_crlf(ray, connect, tmp_path):
 
 async def test_diagnosis_says_that_a_token_is_needed(ray):
     async with gridjobs.connect(ray.url) as cluster:
-        checks = [check async for check in cluster._session.backend.diagnose()]
+        checks = [check async for check in cluster._client.session.backend.diagnose()]
     assert (checks[-1].ok, checks[-1].mend) == (False, "set token or token_file")
 
 

@@ -102,7 +102,7 @@ async def test_a_history_that_refuses_costs_only_the_ended_jobs_answers(site):
     ended.ended = time.time() - 600
     site.trouble = lambda request, route: route == "history" and failure("10004", "illegal parameter")
     async with gridjobs.connect(site.url, **site.settings) as cluster:
-        answers = await cluster._session.backend.status([JobRef(waiting.id), JobRef(ended.id)])
+        answers = await cluster._client.session.backend.status([JobRef(waiting.id), JobRef(ended.id)])
     assert answers[JobRef(waiting.id)].state is JobState.QUEUED
     assert isinstance(answers[JobRef(ended.id)], Unavailable)
 

@@ -32,7 +32,7 @@ async def running(network, cluster, options=None, **fields):
     network.provider.claim(chain_id(handle))
     network.provider.report(chain_id(handle), RUNNING)
     # The last line of a log, so that nothing waits for more.
-    network.logger.write(cluster._backend._wallet.address, handle.id, b"---")
+    network.logger.write(cluster._client.backend._wallet.address, handle.id, b"---")
     return handle
 
 

@@ -99,7 +99,7 @@ async def test_a_cancel_waits_on_the_provider_and_the_job_may_still_finish(netwo
 
 async def test_a_job_that_no_provider_takes_is_cancelled_and_refunded(customer, caplog):
     async with gridjobs.connect(customer.url, **customer.settings | {"logger": None}) as cluster:
-        assert cluster._backend.queue_timeout == 3600
+        assert cluster._client.backend.queue_timeout == 3600
         with pytest.raises(gridjobs.JobFailed):
             await gridjobs.arun(parked(), on=cluster, queue_timeout="0.3s")
     assert "No provider seems" in caplog.text
@@ -146,7 +146,7 @@ async def test_reverts_are_named(network, deepsquare):
     }.items():
         call = Call(to=network.chain.scheduler.address, data=data)
         with pytest.raises(Rejected, match=words):
-            await deepsquare._session.backend._wallet.transact(lambda _, call=call: asyncio.sleep(0, call))
+            await deepsquare._client.session.backend._wallet.transact(lambda _, call=call: asyncio.sleep(0, call))
 
 
 async def test_jobs_are_listed_by_customer_and_attached_by_either_form_of_id(network, customer, deepsquare):

@@ -8,8 +8,9 @@ import grpc
 import pytest
 
 from gridjobs import Rejected, Unavailable
-from gridjobs.backend.registry import create_backend, settings_for
+from gridjobs.backend.registry import create_backend
 from gridjobs.backends.deepsquare import logs
+from gridjobs.client.targets import settings_for
 from gridjobs.model.handle import JobRef
 from tests.backends.deepsquare.helpers import NOWHERE, URL
 from tests.support.common import free_port

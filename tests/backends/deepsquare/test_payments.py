@@ -242,7 +242,7 @@ async def test_a_job_that_lands_just_after_the_look_up_is_not_orphaned(network, 
     customer = network.customer(balance)
     land = await _lost_submit(network, customer)
     async with gridjobs.connect(customer.url, **customer.settings) as cluster:
-        backend = cluster._session.backend
+        backend = cluster._client.session.backend
         submit = backend.submit
 
         async def overtaken(submission):
@@ -252,7 +252,7 @@ async def test_a_job_that_lands_just_after_the_look_up_is_not_orphaned(network, 
 
         monkeypatch.setattr(backend, "submit", overtaken)
         retry = submitter.Order(spec=parked().replace(command=command), key="key", any_spec=True)
-        handle = await submitter.submit(cluster._session, retry)
+        handle = await submitter.submit(cluster._client.session, retry)
     assert [f"0x{record.jobId.hex()}" for record in customer.jobs] == [handle.id]
     assert customer.spent == 100
 
@@ -274,6 +274,6 @@ async def test_twenty_jobs_over_a_bad_line(network, customer, caplog):
     assert [status.state for status in statuses] == [JobState.SUCCEEDED, JobState.FAILED] * 10
     assert len(customer.jobs) == 20
     assert (customer.spent, customer.allowance) == (sum(status.cost for status in statuses), 0)
-    shown = json.dumps([caplog.text, repr(cluster._settings), [status.to_dict() for status in statuses]])
+    shown = json.dumps([caplog.text, repr(cluster._client.settings), [status.to_dict() for status in statuses]])
     assert customer.key not in shown
     assert not [request for request in (*node.requests, *sbatch.requests) if customer.key.encode() in request.body]

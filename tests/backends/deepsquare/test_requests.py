@@ -5,8 +5,7 @@ from dataclasses import replace
 from decimal import Decimal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import gridjobs
 from gridjobs import InvalidSettings, InvalidSpec, JobHandle, JobSpec, JobState, Unsupported
@@ -39,7 +38,7 @@ def test_a_key_that_is_malformed_or_in_the_wrong_box_is_not_echoed(name):
 
 def test_a_key_may_come_as_saved_in_a_file_but_not_in_the_url():
     saved = gridjobs.connect(URL, **NOWHERE | {"private_key": f"\ufeff0x{NOWHERE['private_key']}\r\n"})
-    assert saved._settings.identity() == gridjobs.connect(URL, **NOWHERE)._settings.identity()
+    assert saved._client.settings.identity() == gridjobs.connect(URL, **NOWHERE)._client.settings.identity()
     with pytest.raises(InvalidSettings, match="not allowed in a URL"):
         gridjobs.connect(f"{URL}?private_key=5", **NOWHERE)
 
@@ -161,7 +160,7 @@ def test_only_finished_with_exit_code_0_is_success_and_an_unknown_status_is_not_
 def test_what_is_stored_never_changes():
     spec = job(name="Entraîner le modèle", time_limit="1h")
     submission = Submission(spec=spec, token=token_of("key"), fingerprint="abcdef", options={"credits": 100})
-    settings = gridjobs.connect(URL, **NOWHERE)._settings
+    settings = gridjobs.connect(URL, **NOWHERE)._client.settings
     assert {
         "job_name": request.JobRequest.of(submission, settings).name,
         "handle": str(JobHandle("deepsquare", (request.ref_of(submission, (7).to_bytes(32)),))),

@@ -9,11 +9,11 @@ import pytest
 import gridjobs
 from gridjobs import InvalidSpec, JobNotFound, Rejected
 from gridjobs.backends.deepsquare import abi
+from gridjobs.client.targets import client_of
 from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.waiting import watch
-from tests.support.fixtures import JsonStore
 from tests.backends.deepsquare.helpers import chain_id, finish, job, no_blocks, parked, running, sends, until
 from tests.support.deepsquare_standin.provider import CREDIT, RUNNING
 from tests.support.fixtures import JsonStore
@@ -116,7 +116,7 @@ async def test_refused_top_ups_send_nothing(network, customer, deepsquare):
 
 async def upkeep(customer, handle, number, **options):
     async with restarted(customer, number) as cluster:
-        return await cluster._session.backend.upkeep(handle.refs[0], {"credits": 100, **options})
+        return await cluster._client.session.backend.upkeep(handle.refs[0], {"credits": 100, **options})
 
 
 async def test_automatic_top_ups_follow_the_time_left_and_stop_at_the_budget(network, customer, deepsquare):
@@ -158,11 +158,11 @@ async def test_a_deferred_task_tops_up_from_its_stored_record(network, customer,
 
     async def step(news=None, try_id="1"):
         async with gridjobs.connect(customer.url, **settings) as cluster:
-            return await Run(spec, {"site": cluster}, store=store, turn=Turn(try_id=try_id)).advance(news)
+            return await Run(spec, {"site": client_of(cluster)}, store=store, turn=Turn(try_id=try_id)).advance(news)
 
     async def wait_for(wait):
         async with gridjobs.connect(customer.url, **settings) as cluster, asyncio.timeout(300):
-            return through_json(await watch(through_json(wait), {"site": cluster}, Reporter()))
+            return through_json(await watch(through_json(wait), {"site": client_of(cluster)}, Reporter()))
 
     wait = await step()
     job_id = chain_id(wait.jobs[0].handle)

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 import gridjobs
 from gridjobs import AuthError, InvalidSettings, Unavailable
-from gridjobs.backend.registry import settings_for
 from gridjobs.backends.google_batch import credentials
+from gridjobs.client.targets import settings_for
 from tests.backends.google_batch.helpers import job
 from tests.support.common import free_port
 from tests.support.google_batch_standin import BatchStandIn

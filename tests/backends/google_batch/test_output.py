@@ -44,7 +44,7 @@ async def test_another_process_goes_on_from_a_cursor(server, connect):
     data, cursor, more = b"", None, True
     while more:
         async with connect() as cluster:
-            chunk = await cluster._session.backend.read(handle.refs[0], None, cursor, ended=True)
+            chunk = await cluster._client.session.backend.read(handle.refs[0], None, cursor, ended=True)
         data, cursor, more = data + chunk.data, chunk.cursor, chunk.more
     assert data == b"a\nb\nc\nd\ne\n"
     assert logs._parse("1:1767225600000000000:id:1") == (1767225600000000000, "id:1")
@@ -55,7 +55,7 @@ async def test_a_chatty_job_does_not_starve_a_quiet_one(server, cluster):
     (loud, made), (quiet, other) = [await running(server, cluster) for _ in range(2)]
     made.print(map(str, range(200)))
     other.print(["hello"])
-    backend = cluster._session.backend
+    backend = cluster._client.session.backend
     cursor = (await backend.read(quiet.refs[0], None, None, ended=True)).cursor
     other.print(["again"])
     await asyncio.sleep(backend.output_interval)
@@ -94,7 +94,7 @@ async def test_trouble_with_logs_never_fails_a_job(server, connect, code):
         outcome = await asyncio.wait_for(gridjobs.arun(job("echo hello"), on=cluster), TIMEOUT)
         assert (outcome.state, "could not be read" in outcome.jobs[0].reason) == (JobState.SUCCEEDED, True)
         assert (await finish(cluster, job("exit 2"))).exit_code == 2
-        assert [check.ok async for check in cluster._session.backend.diagnose()] == [True, None]
+        assert [check.ok async for check in cluster._client.session.backend.diagnose()] == [True, None]
 
 
 async def test_an_outage_of_the_logs_delays_a_result_and_does_not_lose_it(server, connect):

@@ -4,8 +4,7 @@ import json
 
 import pytest
 from google.cloud import batch_v1
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import gridjobs
 from gridjobs import InvalidSettings, InvalidSpec, JobHandle, Unsupported

@@ -13,7 +13,7 @@ from gridjobs import GridError, JobSpec, Unavailable
 from gridjobs.backends.local.records import PLAIN
 from gridjobs.backends.local.store import Layout
 from gridjobs.client import submitter
-from gridjobs.client.blocking import block_on
+from gridjobs.concurrency.loop import block_on
 from tests.backends.local.helpers import background, finish, gated, kill_dispatcher, lines_in, queued_for, until
 from tests.support.common import cannot_start, eventually, need_root
 
@@ -105,7 +105,7 @@ def test_a_submit_that_was_interrupted_is_known_to_have_made_nothing(disk, small
     disk.fill(reserve_too=True)
 
     async def find():
-        return await submitter.find(small._cluster._session, submitter.Order(spec=JobSpec(), key="key"))
+        return await submitter.find(small._cluster._client.session, submitter.Order(spec=JobSpec(), key="key"))
 
     assert not block_on(find()).refs
     disk.clear()

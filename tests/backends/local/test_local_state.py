@@ -124,7 +124,7 @@ def test_old_jobs_are_pruned(connect):
 
 def test_where_the_state_lives(monkeypatch, tmp_path):
     def folder(url):
-        return gridjobs.connect(url)._settings.state_folder
+        return gridjobs.connect(url)._client.settings.state_folder
 
     monkeypatch.delenv("GRIDJOBS_LOCAL_STATE", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -3,8 +3,7 @@
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from gridjobs import Cause, JobHandle, JobState
 from gridjobs.backends.slurm import patterns, states

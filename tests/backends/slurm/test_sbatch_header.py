@@ -3,8 +3,7 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from gridjobs.backends.slurm.sbatch import read_header, to_arguments, to_directives, to_rest, values
 from gridjobs.backends.slurm.sbatch.options import KNOWN, SHORT

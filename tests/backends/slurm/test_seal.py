@@ -34,7 +34,7 @@ async def twins(route, spec, count, key=None, **settings):
             order = gridjobs.client.submitter.Order(
                 spec=spec[number] if isinstance(spec, list) else spec, key=key, new=True
             )
-            handles.append(await gridjobs.client.submitter.submit(cluster._session, order))
+            handles.append(await gridjobs.client.submitter.submit(cluster._client.session, order))
     assert len({handle.id for handle in handles}) == count
     return handles
 
@@ -316,7 +316,7 @@ async def test_an_array_is_split_by_size_and_a_script_that_is_too_long_is_refuse
         assert (len(handle.refs), (await cluster.wait(handle)).result) == (2, list(range(50)))
         # As one who cancels finds it, without the rows.
         order = gridjobs.client.submitter.Order(spec=JobSpec(array=50), key=key)
-        assert (await gridjobs.client.submitter.find(cluster._session, order)).ids == handle.ids
+        assert (await gridjobs.client.submitter.find(cluster._client.session, order)).ids == handle.ids
 
     await routes.each(scenario, ONE)
 

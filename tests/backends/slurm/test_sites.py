@@ -215,7 +215,7 @@ async def test_purged_jobs_and_their_keys_come_from_the_history(sites):
                 await fresh.submit(JobSpec(command="true", options=bad))
         # A key that is older than the part of the history that gets listed is still found, by the job's whole name.
         async with route.connect(weight=3) as later:
-            later._session.backend._keys[""]._listed = (0, time.time() + 3600)
+            later._client.session.backend._keys[""]._listed = (0, time.time() + 3600)
             assert await later.submit(specs[0], f"{name}0") == handles[0]
         return route, handles[0], specs[0]
 
@@ -288,7 +288,7 @@ async def test_without_accounting_verdicts_are_right_and_a_forgotten_job_is_lost
         assert (good.state, bad.state, bad.exit_code) == (JobState.SUCCEEDED, JobState.FAILED, 3)
         with pytest.raises(Unsupported, match="no accounting"):
             await cluster.history()
-        checks = {check.name: check.ok async for check in cluster._session.backend.diagnose()}
+        checks = {check.name: check.ok async for check in cluster._client.session.backend.diagnose()}
         assert checks["accounting"] is None
         async with route.connect(lost_after=0.2) as fresh:
             assert (await fresh.wait("grid1:slurm:987654")).state is JobState.LOST

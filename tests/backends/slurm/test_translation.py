@@ -52,7 +52,7 @@ def test_the_password_box_follows_the_transport():
 
 @pytest.mark.parametrize("case", STORED["submitted"])
 def test_a_job_is_referred_to_as_in_version_1(case):
-    backend = gridjobs.connect(SSH, **case["settings"])._backend
+    backend = gridjobs.connect(SSH, **case["settings"])._client.backend
     spec = JobSpec(**case["spec"])
     (job,) = submitter.submissions(backend, submitter.Order(spec=spec, key="k"), submitter.resolve(backend, spec), None)
     request = translate(job, backend.settings, Site(home="/home/me", start="/home/me"))
@@ -99,7 +99,7 @@ def test_nothing_is_asked_for_that_the_user_did_not_name():
 
 
 def test_the_parts_of_a_capped_array_run_in_turn():
-    backend = gridjobs.connect(SSH, workdir="/work")._backend
+    backend = gridjobs.connect(SSH, workdir="/work")._client.backend
     spec = JobSpec(command="true", array=4, max_parallel=1, options={"slurm": {"dependency": "afterok:7"}})
     _, second = submitter.submissions(backend, submitter.Order(spec=spec, key="k"), spec, 2)
     second = type(second)(**{**vars(second), "after": JobRef("41")})

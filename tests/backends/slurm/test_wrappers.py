@@ -90,7 +90,7 @@ echo 'CLUSTER: c2'; real "$@"
 async def test_a_maintenance_notice_is_not_an_empty_queue(login, slurm):
     _, cluster = login(squeue="echo 'The cluster is under maintenance'")
     name = uuid.uuid4().hex
-    async with gridjobs.Cluster(cluster._settings.model_copy(update={"retry_for": 0})) as impatient:
+    async with gridjobs.Cluster(cluster._client.settings.model_copy(update={"retry_for": 0})) as impatient:
         with pytest.raises(Unavailable, match="maintenance"):
             await impatient.submit(JobSpec(command="true", name=name), key=name)
     assert not slurm.jobs_named(name)
@@ -136,8 +136,8 @@ if [ -n "$there" ]; then real "$@" | sed 's/\\^|\\^lab\\^|\\^/^|^c2^|^/'; else r
     changes = {"accounting": False}
     if known_from == "the history":
         changes = {}
-        shutil.rmtree(f"{cluster._settings.workdir}/.gridjobs/clusters1")
+        shutil.rmtree(f"{cluster._client.settings.workdir}/.gridjobs/clusters1")
         eventually(lambda: "COMPLETED" in slurm.run("sacct", "-nX", f"-j{handle.id}"))
-    async with gridjobs.Cluster(cluster._settings.model_copy(update=changes)) as other:
+    async with gridjobs.Cluster(cluster._client.settings.model_copy(update=changes)) as other:
         assert await other.submit(spec, name) == handle
     assert list(slurm.jobs_named(name)) == [handle.id]

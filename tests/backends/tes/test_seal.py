@@ -9,10 +9,10 @@ import gridjobs
 from gridjobs import Cause, JobState
 from gridjobs.backends.tes import render
 from gridjobs.backends.tes.output import GAP, read_output
+from tests.backends.tes.helpers import document, job
 from tests.support.tes_standin import FUNNEL, STRICT
 from tests.support.unsealed import unsealed_script
 from tests.support.waiting import finish, lines_of
-from tests.backends.tes.helpers import document, job
 
 pytestmark = pytest.mark.slow
 ANSWER = 'echo 42 >"$GRID_RESULT"'

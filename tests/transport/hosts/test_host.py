@@ -7,8 +7,7 @@ import stat
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from gridjobs.model.errors import Rejected, Unavailable
 from gridjobs.transport.hosts import LocalHost

@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.model.errors import AuthError, InvalidSettings, Rejected, Unavailable
 from gridjobs.model.spec import JobSpec
 from gridjobs.testing import FakeCluster
@@ -135,7 +136,7 @@ def users_master(server, folder, **person):
 @pytest.mark.parametrize("way", ["asyncssh", "own master", "user's master", "user's master is halted"])
 async def test_a_call_that_hangs_past_its_patience_is_tried_over_a_new_connection(reach, tmp_path, monkeypatch, way):
     monkeypatch.setattr("gridjobs.transport.hosts.openssh._CHECK_TIMEOUT", 0.3)
-    monkeypatch.setattr("gridjobs.client.session._pause", lambda state: 0)
+    monkeypatch.setattr("gridjobs.client.session._AFTER_OUTAGE", Backoff(0, 0))
     with sshd() as server, contextlib.ExitStack() as stack:
         master, settings = None, {"openssh": way == "own master"}
         if way.startswith("user"):
@@ -150,7 +151,7 @@ async def test_a_call_that_hangs_past_its_patience_is_tried_over_a_new_connectio
         halt = ["sh", "-c", f"kill -STOP {' '.join(str(child.pid) for child in server.children())}; sleep 60"]
         tries = [lambda: host.run(halt, timeout=0.5), lambda: who(host)]
         async with FakeCluster().connect() as cluster:
-            assert await cluster._session.call(lambda: tries.pop(0)(), patience=0.2) == "root"
+            assert await cluster._client.session.call(lambda: tries.pop(0)(), patience=0.2) == "root"
         assert server.connections == 2
         assert master is None or master.poll() is None
 
@@ -200,7 +201,7 @@ def test_a_forked_child_that_exits_leaves_its_parents_connection_alone(openssh, 
         program = f"""if True:
             import gc, os, pathlib, sys, time
             from concurrent.futures import ThreadPoolExecutor
-            from gridjobs.client.blocking import block_on
+            from gridjobs.concurrency.loop import block_on
             from gridjobs.transport.hosts import SshSettings, ssh_host
             connect = lambda: ssh_host({server.url()!r}, SshSettings(openssh={openssh}, **{server.settings!r}))
             host, began, gate = connect(), pathlib.Path("began").absolute(), pathlib.Path("gate").absolute()

@@ -22,7 +22,6 @@ from gridjobs.backends.deepsquare.settings import DeepSquareSettings, check_addr
 from gridjobs.backends.deepsquare.statuses import status_of
 from gridjobs.backends.deepsquare.topups import TopUps
 from gridjobs.backends.deepsquare.wallet import Call, Receipt, Wallet
-from gridjobs.transport.http.client import HttpClient
 from gridjobs.launch.closing import opening_line
 from gridjobs.model.capacity import Capacity, Estimate
 from gridjobs.model.errors import GridError, InvalidSpec, JobNotFound, Rejected, Unavailable

@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gridjobs.backend import Submission
 from gridjobs.backends.deepsquare.abi import Resources
-from gridjobs.launch import Stage, job_script
 from gridjobs.launch.closing import opening_line
+from gridjobs.launch.script import Stage, job_script
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import Size

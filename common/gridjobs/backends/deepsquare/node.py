@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import tenacity
 from eth_abi.exceptions import DecodingError
 from web3 import AsyncWeb3
 from web3.providers.async_base import AsyncJSONBaseProvider
@@ -15,6 +14,7 @@ from web3.types import RPCEndpoint, RPCResponse
 
 from gridjobs.backends.deepsquare.abi import Signature, explain_revert
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 from gridjobs.transport.http.client import HttpClient, read_json
 
@@ -90,13 +90,9 @@ class Node(AsyncJSONBaseProvider):
         self.eth = AsyncWeb3(self, middleware=[]).eth
 
     async def _post(self, body: bytes, tries: int = 4) -> Any:
-        retry = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_is_a_blip),
-            stop=tenacity.stop_after_attempt(tries),
-            wait=tenacity.wait_exponential(0.1),
-            reraise=True,
+        return await Backoff(0.1).retry(
+            lambda: self._post_once(body), when=_is_a_blip, give_up=lambda failures, _: failures >= tries
         )
-        return await retry(self._post_once, body)
 
     async def _post_once(self, body: bytes) -> Any:
         reply = await self._http.send("POST", self._url, content=body, headers={"Content-Type": "application/json"})

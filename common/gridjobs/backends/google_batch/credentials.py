@@ -9,8 +9,7 @@ from typing import Any
 import google.auth
 from google.auth import exceptions, impersonated_credentials
 from google.auth.transport.requests import Request
-from google.oauth2 import credentials as user_credentials
-from google.oauth2 import service_account
+from google.oauth2 import credentials as user_credentials, service_account
 
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
 from gridjobs.model.errors import AuthError, InvalidSettings, Unavailable

@@ -15,7 +15,7 @@ from gridjobs.backend import Submission
 from gridjobs.backends.google_batch import files, names
 from gridjobs.backends.google_batch.machines import allocation_policy
 from gridjobs.backends.google_batch.options import SECRET_VERSION, Options
-from gridjobs.launch import Stage, job_script
+from gridjobs.launch.script import Stage, job_script
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec, merge
 from gridjobs.model.values import MAX_VALUE_BYTES

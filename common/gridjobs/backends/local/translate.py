@@ -12,7 +12,7 @@ from gridjobs.backends.local.machine import Machine, job_environment, umask
 from gridjobs.backends.local.records import Definition, Share
 from gridjobs.backends.local.settings import LocalSettings
 from gridjobs.backends.local.store import Layout
-from gridjobs.launch import Stage, job_script
+from gridjobs.launch.script import Stage, job_script
 from gridjobs.model.errors import InvalidSpec, Rejected
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.units import Size

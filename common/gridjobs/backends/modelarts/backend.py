@@ -18,7 +18,6 @@ from gridjobs.families.web.listed import Page, PodBackend, on_nodes
 from gridjobs.families.web.logs import WholeLogs
 from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, refusal
 from gridjobs.families.web.shell import explained, has_seal
-from gridjobs.transport.http.client import HttpClient, error_for, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
 from gridjobs.model.capacity import Capacity, Pool

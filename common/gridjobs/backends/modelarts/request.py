@@ -9,7 +9,7 @@ from pydantic import Field
 from gridjobs.backend import Submission
 from gridjobs.families.web.replies import Row
 from gridjobs.families.web.shell import limit_seconds, one_line, volcano_ranks
-from gridjobs.launch import Stage
+from gridjobs.launch.script import Stage
 from gridjobs.model.errors import InvalidSpec, Unsupported
 from gridjobs.model.spec import JobSpec, merge
 from gridjobs.model.validation import Checked

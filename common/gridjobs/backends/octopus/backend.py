@@ -14,7 +14,6 @@ from gridjobs.families.web.logs import CHUNK_BYTES
 from gridjobs.families.web.many_requests import offers
 from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, refusal, signed_in
 from gridjobs.families.web.shell import explained, has_seal
-from gridjobs.transport.http.client import HttpClient, error_for, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 from gridjobs.model.handle import JobRef

@@ -9,7 +9,7 @@ from gridjobs.backend import Submission
 from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.replies import Row, number
 from gridjobs.families.web.shell import limit_seconds, one_line, volcano_ranks
-from gridjobs.launch import Stage
+from gridjobs.launch.script import Stage
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.validation import Checked

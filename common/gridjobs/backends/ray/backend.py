@@ -20,7 +20,6 @@ from gridjobs.families.web.logs import WholeLogs
 from gridjobs.families.web.many_requests import answers, poll_result
 from gridjobs.families.web.replies import Row, asking, created_id, dig, envelope
 from gridjobs.families.web.shell import explained, has_seal
-from gridjobs.transport.http.client import HttpClient, error_for, insist, read_json, segment
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
 from gridjobs.model.capacity import Capacity

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from gridjobs.backend import Submission
 from gridjobs.families.web.shell import check_size, escaped, limit_seconds
-from gridjobs.launch import Stage, job_script
+from gridjobs.launch.script import Stage, job_script
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.validation import Checked
 from gridjobs.model.values import as_variables

@@ -8,19 +8,18 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from gridjobs.concurrency.tasks import Batcher
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Found, Submission
 from gridjobs.backends.scnet.claims import claim_path
 from gridjobs.backends.scnet.client import SCNetClient, Site
 from gridjobs.backends.scnet.request import flavors_of, job_info, output_path
 from gridjobs.backends.scnet.settings import SCNetSettings
 from gridjobs.backends.scnet.status import CHINA, TIME_FORMAT, is_live, status_of
+from gridjobs.concurrency.tasks import Batcher
 from gridjobs.families.web.flavors import Flavor, choose
 from gridjobs.families.web.listed import CLOCK_SKEW, Page, earliest, scan
 from gridjobs.families.web.many_requests import answers, poll_result
 from gridjobs.families.web.replies import Row, asking, count, created_id, dig
 from gridjobs.families.web.shell import explained
-from gridjobs.transport.http.client import segment
 from gridjobs.launch.result import MARK, TAIL_BYTES
 from gridjobs.launch.seal import KEPT_DAYS, owner_in
 from gridjobs.model.capacity import Capacity
@@ -29,6 +28,7 @@ from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.status import Cause, JobState, JobStatus
+from gridjobs.transport.http.client import segment
 
 _PAGE_SIZE = 100
 # The history is searched within a span of time, and slowly where that is long.

@@ -11,7 +11,7 @@ from gridjobs.backends.scnet.client import Site
 from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.replies import Row, count
 from gridjobs.families.web.shell import limit_seconds, one_line
-from gridjobs.launch import Stage
+from gridjobs.launch.script import Stage
 from gridjobs.model.capacity import Pool
 from gridjobs.model.errors import InvalidSpec, Unsupported
 from gridjobs.model.validation import Checked

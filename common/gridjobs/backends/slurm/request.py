@@ -12,7 +12,8 @@ from gridjobs.backends.slurm import marks, patterns, sbatch
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.stage import SECRET_PREFIX, stage_for
-from gridjobs.launch import job_script, seal
+from gridjobs.launch import seal
+from gridjobs.launch.script import job_script
 from gridjobs.model.array import format_indices
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.handle import JobRef

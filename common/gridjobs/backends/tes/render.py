@@ -10,7 +10,7 @@ from typing import Any
 from gridjobs.backend import Submission
 from gridjobs.backends.tes.api import Task
 from gridjobs.backends.tes.document import Options
-from gridjobs.launch import Stage, job_script
+from gridjobs.launch.script import Stage, job_script
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 

@@ -12,7 +12,6 @@ from gridjobs.backend import Backend, Check, Found, Submission
 from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.many_requests import answers, poll_result
 from gridjobs.families.web.replies import Row, asking, count
-from gridjobs.transport.http.client import HttpClient, HttpSettings, insist
 from gridjobs.launch.closing import read_closing
 from gridjobs.model.capacity import Capacity
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
@@ -20,6 +19,7 @@ from gridjobs.model.filters import JobFilter
 from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.status import JobState, JobStatus
+from gridjobs.transport.http.client import HttpClient, HttpSettings, insist
 
 S = TypeVar("S", bound=HttpSettings)
 Page = tuple[list[Row], int]

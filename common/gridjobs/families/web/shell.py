@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gridjobs.backend import Submission
-from gridjobs.launch import Stage, job_script, seal
-from gridjobs.launch.script import TIME_LIMIT_CODE, TIME_LIMIT_MARK
+from gridjobs.launch import seal
+from gridjobs.launch.script import TIME_LIMIT_CODE, TIME_LIMIT_MARK, Stage, job_script
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.status import Cause, JobStatus

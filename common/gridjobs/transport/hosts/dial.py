@@ -22,7 +22,6 @@ __all__ = ["asyncssh", "dial"]
 
 _MAX_HOPS = 8
 _KNOWN_HOST = re.compile(r"\s*(@(cert-authority|revoked)\s+)?[^@\s]\S*\s+\S+\s+AAAA")
-_PEM = re.compile(r"(-----BEGIN [A-Z0-9 ]+-----)([A-Za-z0-9+/=\s]+)(-----END [A-Z0-9 ]+-----)")
 
 # At INFO it would put several lines into a task's log for each command.
 if not logging.getLogger("asyncssh").level:
@@ -69,18 +68,11 @@ def _route(target: SshAddress, settings: SshSettings) -> list[SshAddress]:
     return route
 
 
-def _key_text(text: str) -> str:
-    """Mend what forms and variables do to a key: line ends that are lost, written as \\n, or CRLF."""
-    text = text.removeprefix("\ufeff").replace("\\n", "\n").replace("\r", "")
-    found = _PEM.search(text)
-    return "\n".join([found[1], *found[2].split(), found[3], ""]) if found else text
-
-
 def _own_keys(settings: SshSettings) -> list[Any]:
     passphrase = settings.passphrase.get_secret_value() if settings.passphrase else None
     try:
         if settings.key:
-            return [asyncssh.import_private_key(_key_text(settings.key.get_secret_value()), passphrase)]
+            return [asyncssh.import_private_key(settings.key.get_secret_value(), passphrase)]
         if settings.key_file:
             path = os.path.expanduser(settings.key_file)
             with open(path, encoding="utf-8", errors="replace") as file:

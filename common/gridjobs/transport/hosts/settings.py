@@ -14,6 +14,7 @@ from gridjobs.model.errors import GridError, InvalidSettings
 from gridjobs.model.validation import Checked
 
 # Both go into ssh's arguments and, as %h and %r, into the shell line of a ProxyCommand.
+_PEM = re.compile(r"(-----BEGIN [A-Z0-9 ]+-----)([A-Za-z0-9+/=\s]+)(-----END [A-Z0-9 ]+-----)")
 _HOST = re.compile(r"[\w:][\w.:%-]*", re.ASCII)
 _USER = re.compile(r"\w[\w.@+-]*")
 _FINGERPRINT = re.compile(r"SHA256:[A-Za-z0-9+/]{43}")
@@ -106,6 +107,14 @@ class SshSettings(Checked):
         if text is not None:
             parse_host_keys(text)
         return text
+
+    @field_validator("key")
+    @classmethod
+    def _mend_key(cls, key: SecretStr | None) -> SecretStr | None:
+        """Mend what forms and variables do to a key: line ends that are lost, written as \\n, or CRLF."""
+        text = key.get_secret_value().removeprefix("\ufeff").replace("\\n", "\n").replace("\r", "") if key else ""
+        found = _PEM.search(text)
+        return key and SecretStr("\n".join([found[1], *found[2].split(), found[3], ""]) if found else text)
 
     @field_validator("key_file")
     @classmethod

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import ssl
+import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from http.cookiejar import CookieJar
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote, urlsplit
 
-import tenacity
 from pydantic import Field, model_validator
 
 from gridjobs.backend.settings import Settings
+from gridjobs.concurrency.backoff import Backoff
 from gridjobs.concurrency.tasks import each
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 from gridjobs.model.units import SecondsField
 from gridjobs.transport.http.connections import CONNECTIONS, ConnectionPool
+from gridjobs.transport.http.credentials import Credentials
 
 if TYPE_CHECKING:
     import httpx
 
 _TRIES = 4
-_FIRST_PAUSE = 0.2
+_BACKOFF = Backoff(0.2)
 _PATIENCE = 10
 # httpx's own message would show the header, which may be a secret.
 _UNSENDABLE = "A token or user name holds characters that HTTP cannot send"
@@ -105,24 +106,14 @@ def _failure(error: httpx.RequestError, host: str | None) -> GridError:
     return Unavailable(f"Cannot reach {host}: {cause}")
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    return max(tenacity.wait_exponential(_FIRST_PAUSE)(state), getattr(error, "retry_after", None) or 0)
-
-
 async def insist(ask: Callable[[T], Awaitable[R]], item: T) -> R:
     """Make a request that changes nothing, and repeat it for a few seconds if it gets no answer."""
-    retry = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(Unavailable),
-        stop=tenacity.stop_after_attempt(_TRIES) | tenacity.stop_before_delay(_PATIENCE),
-        wait=_pause,
-        reraise=True,
+    end = time.monotonic() + _PATIENCE
+    return await _BACKOFF.retry(
+        lambda: ask(item),
+        when=lambda error: isinstance(error, Unavailable),
+        give_up=lambda failures, pause: failures == _TRIES or time.monotonic() + pause >= end,
     )
-
-    async def awaited() -> R:  # tenacity awaits only what is declared async
-        return await ask(item)
-
-    return await retry(awaited)
 
 
 async def read_each(read: Callable[[T], Awaitable[R]], items: Collection[T], limit: int = CONNECTIONS) -> list[R]:
@@ -131,11 +122,7 @@ async def read_each(read: Callable[[T], Awaitable[R]], items: Collection[T], lim
 
 
 class HttpClient:
-    """Sends each request once; the core does the retrying.
-
-    `sign_in` returns the headers that carry the credentials. They are kept until a reply is refused; then it is
-    called once more, and the request is repeated only if the headers have changed.
-    """
+    """Sends each request once; the core does the retrying. `sign_in` returns the headers with the credentials."""
 
     def __init__(
         self,
@@ -147,10 +134,8 @@ class HttpClient:
     ) -> None:
         self._settings = settings
         self._base_url = base_url or settings.base_url
-        self._sign_in = sign_in
+        self._credentials = sign_in and Credentials(sign_in)
         self._auth = auth
-        self._headers: Mapping[str, str] | None = None
-        self._signing_in = asyncio.Lock()
         self._pool = ConnectionPool(self._new_client)
 
     async def call(
@@ -158,18 +143,11 @@ class HttpClient:
     ) -> Any:
         """Send a signed-in request and return what `read` makes of the reply. `read` raises for a refusal."""
         own = request.pop("headers", {})
-        known = self._headers
-        headers = await self._credentials(stale=None)
-        try:
+
+        async def signed(headers: Mapping[str, str]) -> Any:
             return read(await self.send(method, path, headers={**headers, **own}, **request))
-        except AuthError:
-            if known is None:
-                self._headers = None
-                raise
-            renewed = await self._credentials(stale=headers)
-            if renewed == headers:
-                raise
-        return read(await self.send(method, path, headers={**renewed, **own}, **request))
+
+        return await (self._credentials.use(signed) if self._credentials else signed({}))
 
     async def send(self, method: str, path: str, **request: Any) -> httpx.Response:
         """Send a request as it is and return the reply, whatever its status. `path` may be a whole URL."""
@@ -187,15 +165,6 @@ class HttpClient:
         # A reply and its stream refer to each other, so each poll's body would stay until a full collection.
         response.stream = httpx.ByteStream(b"")
         return response
-
-    async def _credentials(self, stale: Mapping[str, str] | None) -> Mapping[str, str]:
-        if self._sign_in is None:
-            return {}
-        async with self._signing_in:
-            if self._headers is None or self._headers is stale:
-                self._headers = None
-                self._headers = await self._sign_in()
-            return self._headers
 
     @functools.cached_property
     def _shared(self) -> dict[str, Any]:

@@ -146,14 +146,7 @@ class Client:
         return [f"{name}={joint.join(batch)}" for batch in _batches(values, len(joint))]
 
     async def _signed(self, method: str, path: str, doing: str, request: Json) -> Json:
-        token = await self._tokens.get()
-        try:
-            return await self._send(token, method, path, doing, request)
-        except AuthError:
-            renewed = await self._tokens.get(refused=token)
-            if renewed.text == token.text:
-                raise
-        return await self._send(renewed, method, path, doing, request)
+        return await self._tokens.use(lambda token: self._send(token, method, path, doing, request))
 
     async def _send(self, token: Token, method: str, path: str, doing: str, request: Json) -> Json:
         try:

@@ -14,6 +14,7 @@ from typing import Any
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.model.errors import AuthError, InvalidSettings
 from gridjobs.transport.hosts import LocalHost
+from gridjobs.transport.http.credentials import Credentials
 
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 _RENEW_AHEAD = 60.0
@@ -34,30 +35,34 @@ class Token:
         self.user = str(claims.get("sun") or claims.get("username") or "")
         self.expires = claims["exp"] if isinstance(claims.get("exp"), int | float) else float("inf")
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Token) and other.text == self.text
+
     @property
     def expired(self) -> bool:
         return bool(self.expires <= time.time())
 
 
-class Tokens:
+class Tokens(Credentials[Token]):
     def __init__(self, settings: SlurmSettings) -> None:
+        super().__init__(self._new)
         self._settings = settings
-        self._token: Token | None = None
         self._read_at = 0.0
-        self._reading = asyncio.Lock()
 
-    async def get(self, *, refused: Token | None = None) -> Token:
-        async with self._reading:
-            token = self._token
-            due = token and token.expires - time.time() < _RENEW_AHEAD
-            if token is None or token is refused or (due and time.monotonic() - self._read_at > RETRY_SECONDS):
-                self._read_at = time.monotonic()
-                try:
-                    token = self._token = Token(_token_in(await self._read()))
-                except (AuthError, InvalidSettings):
-                    if token is None or token is refused or token.expired:
-                        raise
-            return token
+    async def get(self, *, stale: Token | None = None) -> Token:
+        token = await super().get(stale=stale)
+        if token.expires - time.time() < _RENEW_AHEAD and time.monotonic() - self._read_at > RETRY_SECONDS:
+            try:
+                return await super().get(stale=token)
+            except (AuthError, InvalidSettings):
+                if token.expired:
+                    raise
+                self._held = token
+        return token
+
+    async def _new(self) -> Token:
+        self._read_at = time.monotonic()
+        return Token(_token_in(await self._read()))
 
     async def _read(self) -> str:
         settings = self._settings

@@ -1,0 +1,28 @@
+"""The inner names with which an engine carries out a task."""
+
+from gridjobs.client.inner import ClusterClient
+from gridjobs.client.submitter import resolve
+from gridjobs.client.targets import (
+    HasClient,
+    client_of,
+    named,
+    opened,
+    replaceable,
+    settings_for,
+    stored_settings,
+    url_of,
+)
+from gridjobs.concurrency.backoff import Backoff
+from gridjobs.concurrency.loop import block_on, on_shared_loop
+from gridjobs.concurrency.tasks import Batcher, each, finish, first_of, forever, spawn
+from gridjobs.lifecycle.policy import RunOptions
+from gridjobs.lifecycle.record import JobEntry, MemoryStore, Record, Store, Turn, check_version, now
+from gridjobs.lifecycle.report import Reporter
+from gridjobs.lifecycle.run import Run
+from gridjobs.lifecycle.standalone import account_of, drive, observe
+from gridjobs.lifecycle.steps import Done, News, Wait, Watched
+from gridjobs.lifecycle.stopping import cancel_task
+from gridjobs.lifecycle.waiting import Reconnect, cancel_watched, watch
+from gridjobs.lifecycle.wording import happened, usage_summary
+from gridjobs.placement.planner import specs_by_cluster
+from gridjobs.transport.hosts.settings import SshAddress

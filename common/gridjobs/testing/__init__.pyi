@@ -1,0 +1,1 @@
+from .fake import FakeCluster as FakeCluster, FakeJob as FakeJob
