@@ -61,7 +61,7 @@ while {{
   [ -d "$grid_seal" ] || mkdir -p "$grid_seal"
   if ln -s "$grid_me" "$grid_claim"; then grid_owner=$grid_me; echo "$grid_me" >"$grid_seal/$grid_me"
   else grid_owner=$(readlink "$grid_claim" || cat "$grid_claim") || grid_owner=none; fi
-  [ "${{grid_owner%.*}}" != "$grid_job" ] && [ "${{grid_owner#*.}}" -lt "$grid_stale" ]
+  [ "${{grid_owner%.*}}" != "$grid_job" ] && [ "${{grid_owner##*.}}" -lt "$grid_stale" ]
 }} 2>/dev/null; do grid_claim=$grid_claim+; done"""
 _NONE_STALE = "grid_stale=0"
 _UNCLAIMED = (
@@ -97,4 +97,4 @@ def passing_over_claims(script: str, before: float) -> str:
 
 def owner_in(claim: bytes | None) -> str | None:
     """Return the id of the job that a claim's text names."""
-    return claim.decode(errors="replace").partition(".")[0] if claim and claim.endswith(b"\n") else None
+    return claim.decode(errors="replace").rpartition(".")[0] if claim and claim.endswith(b"\n") else None

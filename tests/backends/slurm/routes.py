@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gridjobs
+from gridjobs.backends.slurm.rest.transport import RestTransport
+from gridjobs.backends.slurm.settings import SlurmSettings
 from tests.support.slurm import SlurmLab
 from tests.support.sshd import USERS, sshd
 
@@ -23,6 +25,8 @@ EVERYWHERE = [
     "22-commands-root",
 ]
 TIMEOUT = 180
+# For what is pure.
+SLURM = RestTransport(SlurmSettings(url="slurm+http://127.0.0.1:1"))
 
 
 @dataclass

@@ -6,16 +6,18 @@ import pytest
 from hypothesis import given, strategies as st
 
 from gridjobs import Cause, JobHandle, JobState
-from gridjobs.backends.slurm import patterns, states
+from gridjobs.backends.slurm import patterns
 from gridjobs.backends.slurm.capacity import capacity_of, gpus_in
 from gridjobs.backends.slurm.commands import decode as commands
-from gridjobs.backends.slurm.commands.runner import failure
+from gridjobs.backends.slurm.commands.suite import failure
 from gridjobs.backends.slurm.records import Node, Partition, Record, expand_hosts, parse_tasks, parse_tres
 from gridjobs.backends.slurm.rest import decode as rest
-from gridjobs.backends.slurm.tracker import by_task
+from gridjobs.families.batch.records import by_task
+from gridjobs.families.batch.statuses import status_of
 from gridjobs.model.array import format_indices
 from gridjobs.model.handle import JobRef
 from gridjobs.transport.hosts import Completed
+from tests.backends.slurm.routes import SLURM
 
 HANDLE = JobHandle("slurm", (JobRef("41"),))
 
@@ -44,12 +46,14 @@ def number(value):
     ],
 )
 def test_the_state_decides_although_the_exit_code_is_0(words, state, cause):
-    status = states.job_status(HANDLE, Record(id="41", state=tuple(words.split()), exit_code=0, nodes="n1"))
+    status = status_of(
+        SLURM, HANDLE.refs[0], {None: Record(id="41", state=tuple(words.split()), exit_code=0, nodes="n1")}, {}
+    )
     assert (status.state, status.cause, status.exit_code) == (state, cause, None)
 
 
 def test_an_unknown_state_is_not_final_and_is_shown():
-    status = states.job_status(HANDLE, rest.job({"job_id": 41, "job_state": ["HIBERNATING"]}))
+    status = status_of(SLURM, HANDLE.refs[0], {None: rest.job({"job_id": 41, "job_state": ["HIBERNATING"]})}, {})
     assert (status.state.ended, status.reason) == (False, "Slurm's state is HIBERNATING")
 
 

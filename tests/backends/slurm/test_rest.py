@@ -104,7 +104,7 @@ async def test_an_expiring_token_is_read_again(routes, tmp_path, monkeypatch):
             ) as by_command,
         ):
             assert "expired" in await until(has_expired)
-            first = await by_command._client.session.backend._transport._client._tokens.get()
+            first = await by_command._client.session.backend._scheduler._client._tokens.get()
             waiting = asyncio.create_task(by_command.wait(handle))
             file.write_bytes(f"\ufeffSLURM_JWT={route.lab.token}\r\n".encode())
 

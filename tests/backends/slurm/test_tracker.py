@@ -6,8 +6,9 @@ import pytest
 
 import gridjobs
 from gridjobs.backends.slurm.records import Record
-from gridjobs.backends.slurm.tracker import Tracker
+from gridjobs.families.batch.tracker import Tracker
 from gridjobs.model.handle import JobRef
+from tests.backends.slurm.routes import SLURM
 
 RAN = {"started": 1, "ended": 2, "nodes": "n1"}
 
@@ -25,7 +26,11 @@ async def test_a_task_that_the_database_takes_for_a_plain_job_does_not_speak_for
     async def records(ids, cluster):
         return [Record(id="3", state=("COMPLETED",), name="allocation", accounted=True, **RAN)]
 
-    tracker = Tracker(SimpleNamespace(current=current), SimpleNamespace(records=records, exists=True), lost_after=60)
+    tracker = Tracker(
+        SimpleNamespace(current=current, fate=SLURM.fate, settings=SLURM.settings, filters=()),
+        SimpleNamespace(records=records, exists=True),
+        lost_after=60,
+    )
     status = (await tracker.status([ref]))[ref]
     assert (status.state, status.failed_indices) == ("failed", [1])
 

@@ -7,13 +7,15 @@ import pytest
 
 import gridjobs
 from gridjobs import InvalidSettings, InvalidSpec, JobHandle, JobSpec, Unsupported
-from gridjobs.backends.slurm import marks
-from gridjobs.backends.slurm.files import Outputs
-from gridjobs.backends.slurm.request import Site, translate
+from gridjobs.backends.slurm.request import translate
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.client import submitter
+from gridjobs.families.batch import marks
+from gridjobs.families.batch.files import Outputs
+from gridjobs.families.batch.request import Site
 from gridjobs.model.handle import JobRef
 from gridjobs.transport.hosts import LocalHost
+from tests.backends.slurm.routes import SLURM
 from tests.support.common import GOLDEN, need_root
 
 STORED = json.loads((GOLDEN / "slurm.json").read_text())
@@ -62,20 +64,20 @@ def test_a_job_is_referred_to_as_in_version_1(case):
 @pytest.mark.parametrize("case", STORED["handles"])
 async def test_a_handle_of_version_1_leads_to_its_output(case):
     (ref,) = JobHandle.parse(case["handle"]).refs
-    assert (await Outputs(LocalHost(), None)._paths(ref, case["element"]))[0] == case["files"]
+    assert (await Outputs(LocalHost(), SLURM, None)._paths(ref, case["element"]))[0] == case["files"]
 
 
 async def test_marks_and_cursors_of_version_1(tmp_path):
     assert {name: list(marks.parse(name)) for name in STORED["marks"]} == STORED["marks"]
     (tmp_path / "slurm-41.out").write_text("first\nsecond\n")
-    chunk = await Outputs(LocalHost(), None).read(
+    chunk = await Outputs(LocalHost(), SLURM, None).read(
         JobRef("41").having(dir=str(tmp_path)), None, STORED["cursor"], ended=True
     )
     assert chunk.data == b"second\n"
 
 
 async def test_two_files_are_read_in_whole_lines_and_bounded_chunks(tmp_path):
-    outputs, ref = Outputs(LocalHost(), None), JobRef("41").having(dir=str(tmp_path), out="o", err="e")
+    outputs, ref = Outputs(LocalHost(), SLURM, None), JobRef("41").having(dir=str(tmp_path), out="o", err="e")
     (tmp_path / "o").write_bytes(b"0123456789\n" * 200_000 + b"half")
     (tmp_path / "e").write_bytes(b"warning\npart")
     chunks = [await outputs.read(ref, None, None, ended=False)]
@@ -87,7 +89,7 @@ async def test_two_files_are_read_in_whole_lines_and_bounded_chunks(tmp_path):
 
 
 async def test_a_file_that_all_elements_share_is_shown_once_and_gives_no_result(tmp_path):
-    outputs, ref = Outputs(LocalHost(), None), JobRef("41", indices=(1, 2)).having(dir=str(tmp_path), out="all")
+    outputs, ref = Outputs(LocalHost(), SLURM, None), JobRef("41", indices=(1, 2)).having(dir=str(tmp_path), out="all")
     (tmp_path / "all").write_text("text\n[gridjobs result 1] 1\n[gridjobs result 1 end] 2\n")
     assert [await outputs.tail(ref, element, 1000) for element in (1, 2)] == [b"text\n", b""]
 

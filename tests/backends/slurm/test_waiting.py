@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from gridjobs import Cause, JobSpec, JobState
-from gridjobs.backends.slurm.commands.runner import Runner
+from gridjobs.families.batch.commands import Runner
 from tests.backends.slurm.routes import Route, lines, until
 from tests.support.proxy import FaultProxy
 from tests.support.sshd import sshd
@@ -50,9 +50,9 @@ async def test_our_own_cancel_of_a_queued_job_is_seen_without_a_mark(routes):
 
 
 async def test_a_job_from_elsewhere_is_polled_as_it_leaves_no_mark(routes, monkeypatch):
-    monkeypatch.setattr("gridjobs.backends.slurm.backend._SLOW_POLL", 3600)
+    monkeypatch.setattr("gridjobs.families.batch.backend._SLOW_POLL", 3600)
     monkeypatch.setattr("gridjobs.backends.slurm.commands.transport.CommandTransport.poll_interval", 0.5)
-    monkeypatch.setattr("gridjobs.backends.slurm.nudges._FOLLOW_UPS", ())
+    monkeypatch.setattr("gridjobs.families.batch.early_polls._FOLLOW_UPS", ())
 
     async def scenario(cluster, route):
         job = await route.run("sbatch", "--parsable", "-D", route.workdir, "-a", "1-2", "--wrap", "sleep 1; echo hi")
@@ -64,7 +64,7 @@ async def test_a_job_from_elsewhere_is_polled_as_it_leaves_no_mark(routes, monke
 
 async def test_marks_that_cannot_be_written_do_not_slow_a_wait(routes, monkeypatch):
     """Another user owns the folder, so it holds marks but never ours."""
-    monkeypatch.setattr("gridjobs.backends.slurm.backend._SLOW_POLL", 3600)
+    monkeypatch.setattr("gridjobs.families.batch.backend._SLOW_POLL", 3600)
     monkeypatch.setattr("gridjobs.backends.slurm.commands.transport.CommandTransport.poll_interval", 0.5)
 
     async def scenario(cluster, route):

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from gridjobs.backends.slurm.capacity import is_usable
 from gridjobs.backends.slurm.request import Request
-from gridjobs.backends.slurm.tracker import Tracker
 from gridjobs.backends.slurm.transport import Transport
 from gridjobs.concurrency.tasks import Batcher
+from gridjobs.families.batch.tracker import Tracker
 from gridjobs.model.errors import GridError, NoRoom, Rejected
 from gridjobs.model.handle import JobRef
 from gridjobs.model.status import JobState
@@ -55,7 +55,7 @@ class Admission:
 
     async def _has_live_jobs(self, _: list[None]) -> bool:
         if time.monotonic() >= self._busy_until:
-            records = await self._transport.queue(await self._transport.user() or None, "")
+            records = await self._transport.live(await self._transport.user() or None, "")
             if all(record.is_over for record in records):
                 return False
             self._busy_until = time.monotonic() + _BUSY_SECONDS

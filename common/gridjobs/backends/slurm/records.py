@@ -6,11 +6,11 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gridjobs.families.batch import records
 from gridjobs.model.array import parse_indices
-from gridjobs.model.identity import split_job_name
 from gridjobs.model.units import parse_size
 
 _END_STATES = frozenset(
@@ -23,56 +23,21 @@ _MOST_NODES = 100_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Record:
-    """One job, one task of an array, or all of an array's tasks that have not started.
+class Record(records.Record):
+    """`state` is the base state and then its flags, and `nodes` a host list."""
 
-    `state` is the base state and then its flags. `tasks` are native indices; None says that Slurm cut the list short.
-    Times are seconds since the epoch, and 0 if unknown. `accounted`: the usage is in, as the database has the end.
-    """
-
-    id: str
-    state: tuple[str, ...]
-    array_id: str = ""
-    tasks: tuple[int, ...] | None = ()
-    name: str = ""
-    reason: str = ""
-    exit_code: int | None = None
-    signal: int = 0
-    submitted: int = 0
-    started: int = 0
-    ended: int = 0
-    restarts: int = 0
-    nodes: str = ""
-    user: str = ""
-    group: str = ""
-    account: str = ""
-    partition: str = ""
     qos: str = ""
     reservation: str = ""
     wckey: str = ""
     constraints: str = ""
-    cluster: str = ""
-    workdir: str = ""
-    stdout: str = ""
-    stderr: str = ""
-    cpus: int | None = None
-    memory: int | None = None
-    cpu_seconds: float | None = None
-    peak_memory: int | None = None
-    accounted: bool = False
-
-    @property
-    def job_id(self) -> str:
-        """The id that the submit gave."""
-        return self.array_id or self.id
-
-    @property
-    def token(self) -> str:
-        return split_job_name(self.name)[1]
 
     @property
     def is_over(self) -> bool:
         return is_over(self.state)
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return expand_hosts(self.nodes)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,23 +67,6 @@ class Partition:
 
 def is_over(state: tuple[str, ...]) -> bool:
     return bool(state) and state[0] in _END_STATES and _LIVE_FLAGS.isdisjoint(state)
-
-
-def by_job(records: Iterable[Record]) -> dict[str, list[Record]]:
-    jobs: dict[str, list[Record]] = {}
-    for record in records:
-        jobs.setdefault(record.job_id, []).append(record)
-    return jobs
-
-
-def for_ids(records: Iterable[Record], ids: Iterable[str]) -> dict[str, list[Record]]:
-    """Sort records under the ids that were asked for; a task of an array also answers to its own."""
-    wanted = set(ids)
-    found: dict[str, list[Record]] = {}
-    for record in records:
-        for job_id in {record.id, record.job_id} & wanted:
-            found.setdefault(job_id, []).append(record)
-    return found
 
 
 def blank(text: str) -> str:

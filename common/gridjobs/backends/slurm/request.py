@@ -5,14 +5,15 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from gridjobs.backend import Submission
-from gridjobs.backends.slurm import marks, patterns, sbatch
+from gridjobs.backends.slurm import patterns, sbatch
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.stage import SECRET_PREFIX, stage_for
-from gridjobs.launch import seal
+from gridjobs.families.batch import request
+from gridjobs.families.batch.request import Site, marks_folder, needs_positions, work_folder
 from gridjobs.launch.script import job_script
 from gridjobs.model.array import format_indices
 from gridjobs.model.errors import InvalidSpec
@@ -20,7 +21,6 @@ from gridjobs.model.handle import JobRef
 from gridjobs.model.identity import split_job_name
 from gridjobs.model.spec import JobSpec
 
-DEFAULT_MAX_ARRAY_SIZE = 1001
 MAX_SCRIPT_BYTES = 4 * 2**20
 _NAME_BYTES = 255
 _EMPTY_OUTPUT = (
@@ -30,36 +30,10 @@ _BURST_BUFFER = re.compile(r"#(?:DW|BB\w*)\s")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
-    """What has to be asked of the cluster. Until then, and over REST alone, the home folder is `~`.
-
-    `start` is where a job runs when nobody says.
-    """
-
-    home: str = "~"
-    start: str = "~"
-    max_array_size: int = DEFAULT_MAX_ARRAY_SIZE
-
-    def folder(self, *paths: str | None) -> str:
-        """Return where `cd` to each path in turn leads."""
-        folder = self.start
-        for path in filter(None, paths):
-            in_home = path == "~" or path.startswith("~/")
-            folder = self.home + path[1:] if in_home else posixpath.join(folder, path)
-        return folder.rstrip("/").removesuffix("/.") or "/"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """`components` has more than one entry only for a heterogeneous job. `data` goes into the job's reference."""
+class Request(request.Request):
+    """`components` has more than one entry only for a heterogeneous job."""
 
     components: list[Options]
-    script: str
-    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    data: Mapping[str, str] = field(default_factory=dict)
-    folders: tuple[str, ...] = ()
-    # Of an array that the core does not know of, as it stands in the header of a script on the cluster.
-    indices: tuple[int, ...] = ()
 
     @property
     def options(self) -> Options:
@@ -70,37 +44,12 @@ class Request:
         options = {key: item for key, item in {**self.options, name: value}.items() if item != ""}
         return replace(self, components=[options, *self.components[1:]])
 
-    def freeing(self, before: float) -> Request:
-        """Return a copy whose job passes over a claim that was made before this time."""
-        return replace(self, script=seal.passing_over_claims(self.script, before))
-
-    def ref(self, job_id: str, cluster: str) -> JobRef:
-        return JobRef(job_id, indices=self.indices).having(**self.data, cluster=cluster)
-
 
 def full_name(job: Submission) -> str:
     """Return the job's name with its marks, which must not be what the accounting database cuts off."""
     name, token, fingerprint = split_job_name(job.name())
     suffix = f"-{token}{fingerprint}"
     return name.encode()[: _NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix if token else name
-
-
-def needs_positions(spec: JobSpec, site: Site) -> bool:
-    """Say whether the user's indices are too high for Slurm, so that native ones count from 0."""
-    return bool(spec.array and spec.array.indices and spec.array.indices[-1] >= site.max_array_size)
-
-
-def work_folder(job: Submission, settings: SlurmSettings, site: Site) -> str:
-    spec = job.spec
-    if spec.workdir is None and (spec.inputs or spec.outputs):
-        # Jobs that stage files of the same name must not meet in the home folder.
-        return site.folder(f"~/.gridjobs/work/{job.family or job.token}")
-    is_the_connections = job.own_folder or spec.workdir == settings.workdir
-    return site.folder(None if is_the_connections else settings.workdir, spec.workdir)
-
-
-def marks_folder(settings: SlurmSettings, site: Site) -> str:
-    return marks.folder_under(site.folder(settings.scratch or settings.workdir or "~"))
 
 
 def translate(job: Submission, settings: SlurmSettings, site: Site, script: str | None = None) -> Request:
@@ -154,6 +103,9 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
         )
     return Request(
         components=components,
+        name=full_name(job),
+        workdir=str(options["chdir"]),
+        clusters=str(options.get("clusters", "")),
         script=text,
         secrets={SECRET_PREFIX + name: value.get_secret_value() for name, value in spec.secrets.items()},
         data=_shortened(data, spec),

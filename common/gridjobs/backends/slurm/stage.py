@@ -1,42 +1,22 @@
-"""Slurm's part of the job's script: the environment, the marks, the ranks and the container."""
+"""Slurm's part of the job's script: its variables, the ranks and the container."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from shlex import quote
 
-from gridjobs.backends.slurm import marks
 from gridjobs.backends.slurm.sbatch import Options
-from gridjobs.backends.slurm.seals import ledger_beside
+from gridjobs.families.batch import stage
 from gridjobs.launch.script import Stage, quote_path
-from gridjobs.launch.seal import Ledger
 from gridjobs.model.spec import JobSpec
 
 # Of the submitter's environment, sbatch passes on only the variables that start with SLURM_.
 SECRET_PREFIX = "SLURM_GRID_SECRET_"
 
-_JOB_ID = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}"
-_KEEP_PRIVATE = "for grid_fd in /dev/fd/1 /dev/fd/2; do [ ! -f $grid_fd ] || chmod go-rwx $grid_fd; done"
-
-_ACCOUNT = """\
-USER=$(id -un 2>/dev/null) || USER=$SLURM_JOB_USER; LOGNAME=$USER; grid_entry=$(getent passwd "$USER")
-if [ -n "$grid_entry" ]; then SHELL=${grid_entry##*:}; HOME=${grid_entry%:*}; HOME=${HOME##*:}; fi
-SLURM_EXPORT_ENV=ALL; export USER LOGNAME HOME SHELL PATH SLURM_EXPORT_ENV; unset SLURM_JWT
-case $(umask) in *[0145]) umask o-w ;; esac"""
-
-# The user's profile runs in a subshell, as it may exit or exec another shell. Functions do not pass through
-# every /bin/sh, so `module` reaches the program by BASH_ENV.
-_LOGIN = """\
-grid_here=$PWD; [ ! -r /etc/profile ] || . /etc/profile >/dev/null 2>&1 </dev/null
-for grid_file in "$HOME/.bash_profile" "$HOME/.bash_login" "$HOME/.profile"; do
-  [ -r "$grid_file" ] || continue
-  eval "$(. "$grid_file" >/dev/null 2>&1 </dev/null; export -p)" 2>/dev/null; break
-done
-cd "$grid_here" || exit
-if [ -z "$BASH_ENV" ] && declare -F module >/dev/null 2>&1; then
-  declare -f module ml _module_raw >"$GRID_TMP/modules"; export BASH_ENV="$GRID_TMP/modules"
-fi"""
+_IDS = stage.Ids("${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}", "$SLURM_ARRAY_TASK_ID", "${SLURM_RESTART_COUNT:-0}")
+_ENVIRONMENT = "USER=$SLURM_JOB_USER; export SLURM_EXPORT_ENV=ALL; unset SLURM_JWT"
 
 
 def stage_for(
@@ -53,9 +33,9 @@ def stage_for(
     workdir = quote_path(spec.workdir or ".")
     ranked = spec.command is not None and (spec.ranks > 1 or any(name.startswith("ntasks-per") for name in options))
     pyxis = bool(spec.image) and runtime == "pyxis"
-    on_start = [_ACCOUNT, f"export SLURM_JOB_NAME={quote(spec.name or 'job')} SLURM_SUBMIT_DIR={workdir}"]
-    on_start += marks.on_start(marks_folder)
-    before = [marks.BEFORE_PROGRAM, _LOGIN, *_secret_lines(spec)]
+    base = stage.stage_for(spec, _IDS, marks_folder, secret_prefix=SECRET_PREFIX, by_position=by_position)
+    names = f"export SLURM_JOB_NAME={quote(spec.name or 'job')} SLURM_SUBMIT_DIR={workdir}"
+    on_start, before = [_ENVIRONMENT, *base.on_start, names], [*base.before]
     if by_position:
         before.append('export SLURM_ARRAY_TASK_ID="$GRID_ARRAY_INDEX"')
     if spec.image and ranked:
@@ -63,29 +43,18 @@ def stage_for(
         on_start.append(f"export GRID_NODE_TMP=${{TMPDIR:-/tmp}} TMPDIR={workdir}")
         before.insert(0, "TMPDIR=$GRID_NODE_TMP; unset GRID_NODE_TMP")
     signal = re.match(r"R?BR?:(?:SIG)?(\w+)", str(options.get("signal", "")).upper())
-    return Stage(
+    return replace(
+        base,
         directives=header,
         on_start=on_start,
         before=before,
         variables={"GRID_NODES": "${SLURM_JOB_NUM_NODES:-1}", "GRID_HEAD_ADDR": "$(uname -n)"},
-        index="$SLURM_ARRAY_TASK_ID" if spec.array else None,
-        index_is_position=by_position,
         launcher=" ".join(_srun(spec, options, ranked=ranked, pyxis=pyxis)) if ranked or pyxis else "",
         rank_variables={"GRID_RANK": "$SLURM_PROCID", "GRID_NODE_RANK": "$SLURM_NODEID"} if ranked else {},
-        container=_apptainer(spec, runtime) if spec.image and not pyxis else "",
+        container=stage.apptainer(spec, runtime) if spec.image and not pyxis else "",
         forward=[signal[1]] if signal else (),
-        on_exit=marks.ON_EXIT,
-        ledger=Ledger(folder=quote_path(ledger_beside(marks_folder)), job_id=_JOB_ID),
-        on_claim=[*redirects, *([_KEEP_PRIVATE] if spec.secrets else [])],
-        has_files=True,
+        on_claim=[*redirects, *base.on_claim],
     )
-
-
-def _secret_lines(spec: JobSpec) -> Iterator[str]:
-    for name in spec.secrets:
-        carrier = SECRET_PREFIX + name
-        missing = f"echo 'gridjobs: the secret {name} did not reach the job' >&2; exit 1"
-        yield f'[ -n "${{{carrier}+set}}" ] || {{ {missing}; }}; export {name}="${carrier}"; unset {carrier}'
 
 
 def _srun(spec: JobSpec, options: Options, *, ranked: bool, pyxis: bool) -> Iterator[str]:
@@ -96,10 +65,3 @@ def _srun(spec: JobSpec, options: Options, *, ranked: bool, pyxis: bool) -> Iter
     if pyxis:
         yield quote(f"--container-image={str(spec.image).removeprefix('docker://')}")
         yield '--container-mounts="$PWD:$PWD,$GRID_TMP:$GRID_TMP" --container-workdir="$PWD"'
-
-
-def _apptainer(spec: JobSpec, runtime: str) -> str:
-    image = str(spec.image)
-    is_file = image.startswith(("/", ".", "~")) or image.endswith((".sif", ".simg", ".sqsh"))
-    source = quote_path(image) if is_file or "://" in image else quote(f"docker://{image}")
-    return f'{runtime} exec{" --nv" if spec.gpus else ""} --bind "$PWD" --bind "$GRID_TMP" --pwd "$PWD" {source}'

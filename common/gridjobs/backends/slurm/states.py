@@ -1,18 +1,13 @@
-"""From Slurm's records to our statuses. The state alone decides: Slurm shows exit code 0 for many a failure."""
+"""From Slurm's records to our states. The state alone decides: Slurm shows exit code 0 for many a failure."""
 
 from __future__ import annotations
 
-import functools
 import signal
 import sys
-from collections.abc import Mapping
-from datetime import UTC, datetime
-from typing import Any
 
-from gridjobs.backends.slurm.records import REQUEUE_FLAGS, Record, expand_hosts
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, Usage
+from gridjobs.backends.slurm.records import REQUEUE_FLAGS, Record
+from gridjobs.families.batch.scheduler import Fate
+from gridjobs.model.status import Cause, JobState
 
 _FAILURES = {
     "TIMEOUT": (Cause.TIME_LIMIT, "Slurm ended the job at its time limit"),
@@ -41,12 +36,6 @@ _WAITS = {
 _CANNOT_OPEN_OUTPUT = 53
 _QUEUED = REQUEUE_FLAGS | {"PENDING", "CONFIGURING"}
 _RUNNING = frozenset({"RUNNING", "COMPLETING", "STAGE_OUT", "SIGNALING", "RESIZING"})
-_NATIVE = ("user", "group", "account", "partition", "qos", "reservation", "wckey", "constraints", "cluster", "workdir")
-
-
-@functools.lru_cache(maxsize=256)
-def _moment(seconds: int) -> datetime | None:
-    return datetime.fromtimestamp(seconds, UTC) if seconds > 0 else None
 
 
 def _why_waiting(record: Record) -> str:
@@ -100,44 +89,8 @@ def _verdict(record: Record) -> tuple[JobState, Cause | None, int | None, str]:
     return JobState.FAILED, cause, None, record.reason or "Slurm says that the job failed, and kept no exit code"
 
 
-def _fields(record: Record) -> dict[str, Any]:
-    # Slurm gives a waiting job an expected start, and one cancelled in the queue the time of that.
-    ran = {"started_at": _moment(record.started), "nodes": expand_hosts(record.nodes)} if record.nodes else {}
-    if not record.is_over:
-        state, reason = _live(record)
-        return {"state": state, "reason": reason, **({} if state is JobState.QUEUED else ran)}
-    state, cause, exit_code, reason = _verdict(record)
-    usage = Usage(
-        cpu_seconds=record.cpu_seconds, peak_memory=record.peak_memory, cpus=record.cpus, memory=record.memory
-    )
-    return {
-        "state": state,
-        "cause": cause,
-        "exit_code": exit_code,
-        "reason": reason,
-        "ended_at": _moment(record.ended),
-        "usage": usage if ran else None,
-        **ran,
-    }
-
-
-def _identity(record: Record) -> dict[str, Any]:
-    native: dict[str, Any] = {name: value for name in _NATIVE if (value := getattr(record, name))}
-    if not record.array_id:
-        native["state"] = "+".join(record.state)
-    if record.restarts:
-        native["restarts"] = record.restarts
-    name = sys.intern(split_job_name(record.name)[0])
-    return {"name": name, "submitted_at": _moment(record.submitted), "native": native}
-
-
-def element_status(record: Record) -> ElementStatus:
-    return ElementStatus(**_fields(record))
-
-
-def job_status(handle: JobHandle, record: Record) -> JobStatus:
-    return JobStatus(handle=handle, **_fields(record), **_identity(record))
-
-
-def array_status(handle: JobHandle, elements: Mapping[int, ElementStatus], sample: Record) -> JobStatus:
-    return JobStatus.of_array(handle, elements, **_identity(sample))
+def fate(record: Record) -> Fate:
+    if record.is_over:
+        return Fate(*_verdict(record))
+    state, reason = _live(record)
+    return Fate(state, reason=reason)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from abc import abstractmethod
 
+from gridjobs.backend import Submission
+from gridjobs.backends.slurm import sbatch, states
+from gridjobs.backends.slurm.capacity import capacity_of
+from gridjobs.backends.slurm.output_files import output_files
 from gridjobs.backends.slurm.records import Node, Partition, Record
-from gridjobs.backends.slurm.request import Request
-from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable, Unsupported
+from gridjobs.backends.slurm.request import Request, full_name, translate
+from gridjobs.backends.slurm.settings import SlurmSettings
+from gridjobs.families.batch.request import Site
+from gridjobs.families.batch.scheduler import Scheduler
+from gridjobs.model.capacity import Capacity
+from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable
+from gridjobs.model.spec import JobSpec
 
 _NOT_SENT = re.compile(r"unable to contact slurm controller \(connect|connection refused|in standby mode", re.I)
 # Whatever else sbatch said on the way, the job may have been queued.
@@ -30,26 +37,6 @@ _HINTS = {
 }
 
 
-class NoAccounting(Unsupported):
-    """The site has no accounting database, or does not show it."""
-
-    def __init__(self) -> None:
-        super().__init__("This Slurm cluster has no accounting database that can be reached this way")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Search:
-    """Narrows a look at the history, as far as Slurm can be trusted to. `age` is in seconds; no `user` is all."""
-
-    age: float
-    user: str | None
-    names: Sequence[str] = ()
-    account: str | None = None
-    partition: str | None = None
-    cluster: str = ""
-    all_clusters: bool = False
-
-
 def error_from(words: str, doing: str) -> GridError:
     """Return the error that Slurm's own words stand for; they are the same over every transport."""
     message = f"Slurm could not {doing}: {words}"
@@ -65,78 +52,30 @@ def error_from(words: str, doing: str) -> GridError:
     return Rejected(f"Slurm refused to {doing}: {words}{hint}")
 
 
-class Transport(ABC):
-    """`cluster` is a name as for `sbatch -M`, or empty for the local cluster."""
+class Transport(Scheduler[SlurmSettings, Record, Request]):
+    """What is the same over REST and by commands. A cluster's name is as for `sbatch -M`."""
 
-    actions: frozenset[str]
-    """Which of hold, release, suspend, resume and requeue it has."""
-    poll_interval: float
-    """Seconds between status calls when nothing else tells of a change."""
-    scan_seconds: float
-    """How much of the history can be listed in full at a fair cost."""
+    id_pattern = re.compile(r"\d+", re.ASCII)
+    filters = ("user", "group", "account", "partition", "qos", "reservation", "wckey", "constraints", "cluster")
 
-    @abstractmethod
-    def render(self, request: Request) -> dict[str, Any]: ...
+    fate = staticmethod(states.fate)
+    job_name = staticmethod(full_name)
+    output_files = staticmethod(output_files)
 
-    async def connect(self) -> None:  # noqa: B027 (the commands have nothing to learn first)
-        """Learn what `scan_seconds` depends on."""
+    def request(self, job: Submission, site: Site, script: str | None = None) -> Request:
+        return translate(job, self.settings, site, script)
 
-    @abstractmethod
-    async def release(self) -> str:
-        """Reach Slurm, and return its release in words."""
+    def read_header(self, spec: JobSpec, script: str | None = None) -> JobSpec:
+        return sbatch.lift(spec, self.settings.defaults, script)
 
-    @abstractmethod
-    async def user(self) -> str:
-        """Return whose jobs these are, or nothing if that cannot be told."""
-
-    @abstractmethod
-    async def submit(self, request: Request) -> tuple[str, str]:
-        """Return the new job's id and its cluster."""
-
-    async def is_elsewhere(self, cluster: str) -> bool:
-        """Say whether this is known to name another cluster than the local one."""
-        return False
-
-    async def script_of(self, job_id: str, cluster: str) -> str:
-        """Return a job's script as the controller has it, or nothing if that cannot be told."""
-        return ""
-
-    @abstractmethod
-    async def current(self, ids: Collection[str], cluster: str) -> Mapping[str, Sequence[Record]]:
-        """Return the controller's records under each id that it knows."""
-
-    @abstractmethod
-    async def queue(self, user: str | None, cluster: str) -> list[Record]:
-        """Return all the controller's records of one user, or of everybody."""
-
-    async def named(self, cluster: str) -> Collection[Record]:
-        """Return the user's jobs in the controller. Only their ids and names need be up to date."""
-        return await self.queue(await self.user() or None, cluster)
-
-    @abstractmethod
-    async def accounted(self, ids: Collection[str], cluster: str) -> list[Record]:
-        """Return the database's records with their usage, the latest run of each last."""
-
-    @abstractmethod
-    async def history(self, search: Search) -> list[Record]: ...
-
-    @abstractmethod
-    async def cancel(self, ids: Sequence[str], cluster: str) -> Mapping[str, GridError]:
-        """Return the refusals, by id. An ended or unknown job is none."""
-
-    @abstractmethod
-    async def control(self, action: str, job_id: str, cluster: str) -> None: ...
-
-    @abstractmethod
-    async def signal(self, job_id: str, cluster: str, name: str) -> None:
-        """Signal the script and its children."""
+    def clusters_of(self, job: Submission) -> str:
+        return str(sbatch.job_options(job.spec, job.options, self.settings.defaults)[0].get("clusters", ""))
 
     @abstractmethod
     async def machines(self) -> tuple[list[Partition], list[Node]]: ...
 
-    @abstractmethod
-    async def max_array_size(self) -> int:
-        """Return the number above the highest native index."""
+    async def capacity(self) -> Capacity:
+        return await asyncio.to_thread(capacity_of, *await self.machines())
 
-    async def aclose(self) -> None:  # noqa: B027 (the commands hold nothing of their own)
-        """Close what was opened."""
+    async def sign_in(self) -> str:
+        return f"partitions: {', '.join(partition.name for partition in (await self.machines())[0])}"

@@ -59,6 +59,9 @@ class Host(ABC):
     A file that cannot be used raises `Rejected`. Nothing that is created is writable by everyone.
     """
 
+    look_seconds = 0.15
+    """How often a folder may be listed at a fair cost."""
+
     name: str
     """The host, for messages."""
 

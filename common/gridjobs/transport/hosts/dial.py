@@ -11,7 +11,7 @@ from typing import Any
 
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Unavailable
 from gridjobs.transport.hosts.remote import CONNECT_TIMEOUT
-from gridjobs.transport.hosts.settings import SshAddress, SshSettings, parse_host_keys, parse_jumps
+from gridjobs.transport.hosts.settings import SshAddress, SshSettings, mended_key, parse_host_keys, parse_jumps
 
 with warnings.catch_warnings():
     # It names ciphers that the cryptography package has deprecated.
@@ -76,7 +76,7 @@ def _own_keys(settings: SshSettings) -> list[Any]:
         if settings.key_file:
             path = os.path.expanduser(settings.key_file)
             with open(path, encoding="utf-8", errors="replace") as file:
-                key = asyncssh.import_private_key(_key_text(file.read(2**16)), passphrase)
+                key = asyncssh.import_private_key(mended_key(file.read(2**16)), passphrase)
             return [(key, f"{path}-cert.pub")] if os.path.exists(f"{path}-cert.pub") else [key]
     except (asyncssh.KeyImportError, asyncssh.KeyEncryptionError) as error:
         what = "key" if settings.key else f"key_file {settings.key_file}"

@@ -88,6 +88,7 @@ class LocalHost(Host):
     """`env` is the whole environment of the commands; by default they get this process's."""
 
     name = "this machine"
+    look_seconds = 0.1
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         self._env = env

@@ -57,6 +57,7 @@ class OpenSshHost(RemoteHost):
 
     # Only a frame tells ssh's own exit code 255 from a command's, and sbatch uses that code.
     frames_everything = True
+    look_seconds = 0.5
 
     def __init__(self, target: SshAddress, settings: SshSettings) -> None:
         super().__init__(target, settings)

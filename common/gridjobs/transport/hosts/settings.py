@@ -14,9 +14,9 @@ from gridjobs.model.errors import GridError, InvalidSettings
 from gridjobs.model.validation import Checked
 
 # Both go into ssh's arguments and, as %h and %r, into the shell line of a ProxyCommand.
-_PEM = re.compile(r"(-----BEGIN [A-Z0-9 ]+-----)([A-Za-z0-9+/=\s]+)(-----END [A-Z0-9 ]+-----)")
 _HOST = re.compile(r"[\w:][\w.:%-]*", re.ASCII)
 _USER = re.compile(r"\w[\w.@+-]*")
+_PEM = re.compile(r"(-----BEGIN [A-Z0-9 ]+-----)([A-Za-z0-9+/=\s]+)(-----END [A-Z0-9 ]+-----)")
 _FINGERPRINT = re.compile(r"SHA256:[A-Za-z0-9+/]{43}")
 _PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|sk)-[\w@.-]+)\s+(AAAA[A-Za-z0-9+/]+=*)(?:\s|$)")
 
@@ -55,6 +55,13 @@ class SshAddress:
 
 def parse_jumps(text: str) -> list[SshAddress]:
     return [] if text.lower() == "none" else [SshAddress.parse(hop) for hop in text.split(",")]
+
+
+def mended_key(text: str) -> str:
+    """Mend what forms and variables do to a key: line ends that are lost, written as \\n, or CRLF."""
+    text = text.removeprefix("\ufeff").replace("\\n", "\n").replace("\r", "")
+    found = _PEM.search(text)
+    return "\n".join([found[1], *found[2].split(), found[3], ""]) if found else text
 
 
 def parse_host_keys(text: str) -> list[str]:
@@ -111,10 +118,7 @@ class SshSettings(Checked):
     @field_validator("key")
     @classmethod
     def _mend_key(cls, key: SecretStr | None) -> SecretStr | None:
-        """Mend what forms and variables do to a key: line ends that are lost, written as \\n, or CRLF."""
-        text = key.get_secret_value().removeprefix("\ufeff").replace("\\n", "\n").replace("\r", "") if key else ""
-        found = _PEM.search(text)
-        return key and SecretStr("\n".join([found[1], *found[2].split(), found[3], ""]) if found else text)
+        return key and SecretStr(mended_key(key.get_secret_value()))
 
     @field_validator("key_file")
     @classmethod

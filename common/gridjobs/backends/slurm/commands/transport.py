@@ -12,11 +12,15 @@ from urllib.parse import unquote
 
 from gridjobs.backends.slurm import sbatch
 from gridjobs.backends.slurm.commands import decode
-from gridjobs.backends.slurm.commands.runner import Runner, failure, plain
-from gridjobs.backends.slurm.records import Node, Partition, Record, for_ids
-from gridjobs.backends.slurm.request import DEFAULT_MAX_ARRAY_SIZE, Request
+from gridjobs.backends.slurm.commands.suite import SUITE, failure
+from gridjobs.backends.slurm.records import Node, Partition, Record
+from gridjobs.backends.slurm.request import Request
 from gridjobs.backends.slurm.settings import SlurmSettings
-from gridjobs.backends.slurm.transport import NoAccounting, Search, Transport, error_from
+from gridjobs.backends.slurm.transport import Transport, error_from
+from gridjobs.families.batch.commands import Runner, plain
+from gridjobs.families.batch.records import for_ids
+from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE
+from gridjobs.families.batch.scheduler import NoAccounting, Search
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.transport.hosts import Host
 
@@ -48,14 +52,12 @@ def _sbatch_line(request: Request) -> list[str]:
 
 
 class CommandTransport(Transport):
-    actions = frozenset({"hold", "release", "suspend", "resume", "requeue"})
-    poll_interval = 10.0
-    # Just under the shortest MaxQueryTimeRange in common use.
-    scan_seconds = 6 * 86400.0
+    actions = frozenset({"hold", "release", "suspend", "resume", "requeue", "signal", "history", "capacity"})
 
     def __init__(self, settings: SlurmSettings, host: Host) -> None:
+        super().__init__(settings, settings.max_array_size)
         self._host = host
-        self._runner = Runner(host, settings.bin_dir)
+        self._runner = Runner(SUITE, host, settings.bin_dir)
         self._user: str | None = None
         self._url_user = unquote(settings.address.username or "")
         self._config: str | None = None
@@ -106,7 +108,7 @@ class CommandTransport(Transport):
             records = await self._squeue([f"--jobs={job_id}", *_on(cluster)])
         except GridError:
             return bool(cluster)  # A bare number is then looked up by its key.
-        return any(record.name == request.options["job-name"] for record in records)
+        return any(record.name == request.name for record in records)
 
     async def _table(self, argv: Sequence[str], doing: str) -> str:
         done = await self._runner.run(argv)
@@ -139,7 +141,7 @@ class CommandTransport(Transport):
             found |= for_ids(await self._squeue([f"--jobs={','.join(batch)}", *_on(cluster)]), batch)
         return found
 
-    async def queue(self, user: str | None, cluster: str) -> list[Record]:
+    async def live(self, user: str | None, cluster: str) -> list[Record]:
         return await self._squeue([*([f"--user={user}"] if user else []), *_on(cluster)])
 
     async def named(self, cluster: str) -> Collection[Record]:
@@ -152,7 +154,7 @@ class CommandTransport(Transport):
         text = await self._table([*argv, f"--format={','.join(columns)}"], "read its accounting")
         return await asyncio.to_thread(decode.past, text, await self._zone(), columns)
 
-    async def accounted(self, ids: Collection[str], cluster: str) -> list[Record]:
+    async def ended(self, ids: Collection[str], cluster: str) -> list[Record]:
         records = []
         for batch in _batches(ids):
             records += await self._sacct([f"--jobs={','.join(batch)}", *_on(cluster)])

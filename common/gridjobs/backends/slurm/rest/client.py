@@ -15,7 +15,8 @@ from urllib.parse import quote, unquote
 
 from gridjobs.backends.slurm.rest.tokens import RETRY_SECONDS, Token, Tokens
 from gridjobs.backends.slurm.settings import API_VERSIONS, SlurmSettings
-from gridjobs.backends.slurm.transport import NoAccounting, error_from
+from gridjobs.backends.slurm.transport import error_from
+from gridjobs.families.batch.scheduler import NoAccounting
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Rejected, Unavailable
 from gridjobs.transport.http.client import HttpClient, error_for, excerpt
 

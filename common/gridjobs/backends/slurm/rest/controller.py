@@ -14,9 +14,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gridjobs.backends.slurm.records import Record, for_ids, is_over
+from gridjobs.backends.slurm.records import Record, is_over
 from gridjobs.backends.slurm.rest import decode
 from gridjobs.backends.slurm.rest.client import Client, NoSuchPath
+from gridjobs.families.batch.records import for_ids
 from gridjobs.model.errors import JobNotFound, Rejected
 from gridjobs.transport.http.client import read_each
 

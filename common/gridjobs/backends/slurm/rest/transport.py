@@ -13,14 +13,16 @@ from urllib.parse import quote
 
 from gridjobs.backends.slurm import sbatch
 from gridjobs.backends.slurm.records import Node, Partition, Record
-from gridjobs.backends.slurm.request import DEFAULT_MAX_ARRAY_SIZE, Request
+from gridjobs.backends.slurm.request import Request
 from gridjobs.backends.slurm.rest import decode
 from gridjobs.backends.slurm.rest.client import Client, Json, NoSuchPath
 from gridjobs.backends.slurm.rest.controller import FEW_WITHOUT_STATES, Controller, decoded, is_owner
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import API_VERSIONS, SlurmSettings
-from gridjobs.backends.slurm.transport import Search, Transport, error_from
+from gridjobs.backends.slurm.transport import Transport, error_from
 from gridjobs.concurrency.tasks import each
+from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE
+from gridjobs.families.batch.scheduler import Search
 from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable, Unsupported
 from gridjobs.transport.http.client import read_each
 
@@ -44,17 +46,18 @@ def _body(request: Request, version: int) -> Json:
 
 
 class RestTransport(Transport):
-    actions = frozenset({"hold", "release"})
+    actions = frozenset({"hold", "release", "signal", "history", "capacity"})
+    by_commands = False
 
     def __init__(self, settings: SlurmSettings) -> None:
-        self._settings = settings
+        super().__init__(settings, settings.max_array_size)
         self._client = Client(settings)
         self._controller = Controller(self._client, refresh_seconds=min(3 * (settings.poll_interval or 5), 15))
         self.poll_interval = _POLL_SECONDS
         self.scan_seconds = 86400.0
 
     def render(self, request: Request) -> dict[str, Any]:
-        return _body(request, self._settings.api_version or API_VERSIONS[0])
+        return _body(request, self.settings.api_version or API_VERSIONS[0])
 
     async def connect(self) -> None:
         if await self._client.version() < 40:
@@ -135,7 +138,7 @@ class RestTransport(Transport):
         if cluster:
             raise Unsupported(f"The job is on cluster {cluster}, and slurmrestd serves only its own; use slurm+ssh://")
 
-    async def queue(self, user: str | None, cluster: str) -> list[Record]:
+    async def live(self, user: str | None, cluster: str) -> list[Record]:
         return [record for record in await self._controller.everything() if is_owner(user, record)]
 
     async def named(self, cluster: str) -> Collection[Record]:
@@ -148,7 +151,7 @@ class RestTransport(Transport):
 
         return list(itertools.chain.from_iterable(await read_each(ask, queries, limit=2)))
 
-    async def accounted(self, ids: Collection[str], cluster: str) -> list[Record]:
+    async def ended(self, ids: Collection[str], cluster: str) -> list[Record]:
         return await self._past(await self._client.lists("step", list(ids)))
 
     async def history(self, search: Search) -> list[Record]:

@@ -6,15 +6,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from gridjobs.backends.slurm.accounting import Accounting
-from gridjobs.backends.slurm.records import Record, by_job
-from gridjobs.backends.slurm.tracker import by_task, status_of
-from gridjobs.backends.slurm.transport import NoAccounting, Search, Transport
+from gridjobs.families.batch.accounting import Accounting
+from gridjobs.families.batch.records import Record, by_job, by_task, id_order
+from gridjobs.families.batch.scheduler import AnyScheduler, NoAccounting, Search
+from gridjobs.families.batch.statuses import status_of
 from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobHandle, JobRef
+from gridjobs.model.handle import JobRef
 from gridjobs.model.status import JobStatus
 
-FILTERS = frozenset({"user", "group", "account", "partition", "cluster", "qos", "reservation", "wckey", "constraints"})
 _EVERYBODY = "*"
 _HOUR = 3600
 # The history is read in growing steps, so that the first page does not cost the whole of it.
@@ -22,8 +21,8 @@ _STEPS = (_HOUR, 24 * _HOUR, 7 * 24 * _HOUR)
 _DEFAULT_AGE = 28 * 24 * _HOUR
 
 
-def _passes(record: Record, wanted: JobFilter) -> bool:
-    for name in FILTERS - {"user"}:
+def _passes(record: Record, wanted: JobFilter, filters: tuple[str, ...]) -> bool:
+    for name in set(filters) - {"user"}:
         value, has = getattr(wanted, name), getattr(record, name)
         # A queued job may name several partitions, and a star marks a wckey that was not asked for.
         if value is not None and value not in (has, has.removeprefix("*"), *has.split(",")):
@@ -32,12 +31,12 @@ def _passes(record: Record, wanted: JobFilter) -> bool:
 
 
 async def list_jobs(
-    transport: Transport, accounting: Accounting, wanted: JobFilter, *, history: bool, cluster: str
+    scheduler: AnyScheduler, accounting: Accounting, wanted: JobFilter, *, history: bool, cluster: str
 ) -> AsyncIterator[JobStatus]:
-    user = None if wanted.user == _EVERYBODY else wanted.user or await transport.user() or None
+    user = None if wanted.user == _EVERYBODY else wanted.user or await scheduler.user() or None
     now = time.time()
     oldest = max(now - wanted.since.timestamp(), 0) + 1 if wanted.since else _DEFAULT_AGE
-    current = await transport.queue(user, cluster)
+    current = await scheduler.live(user, cluster)
     listed: set[str] = set()
     ages = [*(step for step in _STEPS if step < oldest), oldest] if history else [0]
     for age in ages:
@@ -48,13 +47,13 @@ async def list_jobs(
             if not accounting.exists:
                 raise NoAccounting
         jobs = by_job([*past, *current])
-        for count, job_id in enumerate(sorted(jobs, key=lambda i: (-jobs[i][-1].submitted, -int(i))), 1):
+        for count, job_id in enumerate(sorted(jobs, key=lambda i: (jobs[i][-1].submitted, id_order(i)))[::-1], 1):
             latest = jobs[job_id][-1]
             if age != ages[-1] and latest.submitted < now - age:
                 break
-            if job_id not in listed and any(_passes(record, wanted) for record in jobs[job_id]):
+            if job_id not in listed and any(_passes(record, wanted, scheduler.filters) for record in jobs[job_id]):
                 listed.add(job_id)
                 ref = JobRef(job_id, latest.token).having(cluster=cluster)
-                yield status_of(JobHandle("slurm", (ref,)), by_task(ref, jobs[job_id]), {})
+                yield status_of(scheduler, ref, by_task(ref, jobs[job_id]), {})
             if count % 200 == 0:
                 await asyncio.sleep(0)

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import posixpath
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gridjobs.backends.slurm import states
-from gridjobs.backends.slurm.accounting import Accounting
-from gridjobs.backends.slurm.records import Record, for_ids
-from gridjobs.backends.slurm.transport import Transport
+from gridjobs.families.batch.accounting import Accounting
+from gridjobs.families.batch.records import (
+    Record,
+    by_cluster,
+    by_task,
+    for_ids,
+    lookup_id,
+    native_index,
+    native_indices,
+)
+from gridjobs.families.batch.scheduler import AnyScheduler
+from gridjobs.families.batch.statuses import status_of
 from gridjobs.model.errors import GridError, Unavailable
-from gridjobs.model.handle import JobHandle, JobRef
+from gridjobs.model.handle import JobRef
 from gridjobs.model.status import ElementStatus, JobState, JobStatus
 
 _FORGET_AFTER = 600.0
@@ -24,7 +31,6 @@ _USAGE_PAUSES = (0.2, 0.5, 1.0)
 _USAGE_TIMEOUT = 10.0
 _USAGE_REST = 60.0
 _NONE: frozenset[int | None] = frozenset()
-_WAITING = ElementStatus(state=JobState.QUEUED, reason="Slurm does not know this element just now")
 
 
 @dataclass(slots=True)
@@ -40,68 +46,11 @@ class TrackedJob:
     asked_at: float = 0.0
 
 
-def lookup_id(ref: JobRef) -> str:
-    return ref.id.partition("_")[0]
-
-
-def native_index(ref: JobRef, element: int) -> int:
-    return ref.indices.index(element) if ref.get("index") and element in ref.indices else element
-
-
-def _native_indices(ref: JobRef) -> Sequence[int]:
-    return range(len(ref.indices)) if ref.get("index") else ref.indices
-
-
-def is_same_job(ref: JobRef, record: Record) -> bool:
-    """Ids wrap around, so the name decides. A job that was renamed since is known by its folder."""
-    if not ref.token or not record.name or ref.token == record.token:
-        return True
-    return not record.token and posixpath.normpath(record.workdir or ".") == posixpath.normpath(ref.get("dir", "/"))
-
-
-def by_task(ref: JobRef, records: Iterable[Record]) -> dict[int | None, Record]:
-    """Sort the records of one job. Of several runs, the last counts."""
-    job_id, _, task = ref.id.partition("_")
-    own: dict[int | None, Record] = {}
-    rest: dict[int | None, Record] = {}
-    for record in records:
-        if not is_same_job(ref, record):
-            continue
-        if record.array_id != job_id:
-            own[None] = record
-        elif record.tasks is not None and len(record.tasks) == 1:
-            own[record.tasks[0]] = record
-        else:
-            rest |= dict.fromkeys(record.tasks or _native_indices(ref) or (0,), record)
-    found = rest | own
-    if ref.indices or len(found) > 1:
-        # Until a task's start has reached the database, that shows the task as a plain job with the array's id.
-        found.pop(None, None)
-    return ({None: found[int(task)]} if int(task) in found else {}) if task else found
-
-
-def status_of(handle: JobHandle, records: Mapping[int | None, Record], gaps: Mapping[int, ElementStatus]) -> JobStatus:
-    """`gaps` stand in for the tasks of an array that have no record."""
-    if None in records:
-        return states.job_status(handle, records[None])
-    ref = handle.refs[0]
-    made: dict[int, ElementStatus] = {}
-    tasks: dict[int, ElementStatus] = {}
-    for task, record in records.items():
-        if id(record) not in made:
-            made[id(record)] = states.element_status(record)
-        tasks[task or 0] = made[id(record)]
-    tasks |= gaps
-    if ref.indices:
-        tasks = {index: tasks[task] for index, task in zip(ref.indices, _native_indices(ref), strict=True)}
-    return states.array_status(handle, tasks, next(iter(records.values())))
-
-
 class Tracker:
-    """Keeps what it has seen of each job, as Slurm forgets the first tasks of an array before the last have run."""
+    """Keeps what it has seen of each job, as an array's first tasks may be forgotten before the last have run."""
 
-    def __init__(self, transport: Transport, accounting: Accounting, lost_after: float) -> None:
-        self._transport = transport
+    def __init__(self, scheduler: AnyScheduler, accounting: Accounting, lost_after: float) -> None:
+        self._scheduler = scheduler
         self._accounting = accounting
         self._lost_after = lost_after
         self._pruned_at = time.monotonic()
@@ -123,7 +72,7 @@ class Tracker:
         return answers
 
     async def _status(self, refs: Sequence[JobRef], cluster: str) -> dict[JobRef, JobStatus | GridError]:
-        current = await self._transport.current(dict.fromkeys(map(lookup_id, refs)), cluster)
+        current = await self._scheduler.current(dict.fromkeys(map(lookup_id, refs)), cluster)
         now = time.monotonic()
         answers: dict[JobRef, JobStatus | GridError] = {}
         changed: dict[JobRef, TrackedJob] = {}
@@ -196,25 +145,25 @@ class Tracker:
             return None
         gaps = {task: self._gap(job, task, records.values()) for task in job.missing if task is not None}
         is_new, job.is_whole = job.status is None, not job.missing and not _lacks_usage(job)
-        job.status = status_of(JobHandle("slurm", (ref,)), records, gaps)
+        job.status = status_of(self._scheduler, ref, records, gaps)
         if is_new and job.status.state is JobState.QUEUED:
             self.newest_at = time.monotonic()
         return job.status
 
     def _gap(self, job: TrackedJob, task: int, others: Collection[Record]) -> ElementStatus:
-        """Slurm keeps no record of a task that was cancelled alone before its start."""
-        since = job.missing_since or time.time()
+        """Schedulers keep no record of a task that was cancelled alone before its start."""
+        since, title = job.missing_since or time.time(), self._scheduler.settings.title
         if all(record.is_over for record in others):
             since = min(since, max(record.ended for record in others) or since)
         if time.time() - since < self._lost_after:
-            return _WAITING
+            return ElementStatus(state=JobState.QUEUED, reason=f"{title} does not know this element just now")
         last = job.records.get(task)
         if self._accounting.exists and last and not last.nodes:
             return ElementStatus(state=JobState.CANCELLED, reason="it left the queue without having started")
-        return ElementStatus(state=JobState.LOST, reason="Slurm has no record of this element")
+        return ElementStatus(state=JobState.LOST, reason=f"{title} has no record of this element")
 
     async def record(self, ref: JobRef, element: int | None) -> Record | None:
-        """Return the latest record of a job or an element, asking Slurm only if it has not been seen to start."""
+        """Return the latest record of a job or an element, asking only if it has not been seen to start."""
         task = None if element is None else native_index(ref, element)
         if ref not in self.jobs or task not in self.jobs[ref].records:
             await self.status([ref])
@@ -229,22 +178,13 @@ class Tracker:
             self.jobs = {ref: job for ref, job in self.jobs.items() if now - job.asked_at < _FORGET_AFTER}
 
 
-def by_cluster(refs: Sequence[JobRef]) -> dict[str, list[JobRef]]:
-    groups: dict[str, list[JobRef]] = {}
-    for ref in refs:
-        # References sort their data by name, and this is asked of every job at every poll.
-        cluster = ref.data[0][1] if ref.data and ref.data[0][0] == "cluster" else ""
-        groups.setdefault(cluster, []).append(ref)
-    return groups
-
-
 def _take(job: TrackedJob, ref: JobRef, answer: Sequence[Record]) -> None:
     fresh = by_task(ref, answer)
     for task, record in fresh.items():
         known = job.records.get(task)
         if not (known and known.accounted and (known.state, known.ended) == (record.state, record.ended)):
             job.records[task] = record
-    expected = {*_native_indices(ref), *job.records} or {None}
+    expected = {*native_indices(ref), *job.records} or {None}
     job.answer, job.is_whole = answer, False
     job.missing = (
         frozenset(

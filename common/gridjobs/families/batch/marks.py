@@ -1,7 +1,7 @@
 """The empty files that a job leaves as it starts and ends, all in one folder.
 
-They only say when a status call is worth making: the verdict is always Slurm's. Jobs prune the folder themselves,
-so a waiter only ever reads it. Running jobs outlive releases, so the names may not change.
+They only say when a status call is worth making: the verdict is always the scheduler's. Jobs prune the folder, so a
+waiter only ever reads it. Running jobs outlive releases, so the names may not change.
 """
 
 from __future__ import annotations
@@ -13,12 +13,11 @@ from typing import NamedTuple
 from gridjobs.launch.script import quote_path
 
 KEPT_MINUTES = 5
-_NAME = re.compile(r"(\d+)_(\d*)\.\d+\.(start|end)", re.ASCII)
+_NAME = re.compile(r"([^_]+)_(\d*)\.\d+\.(start|end)", re.ASCII)
 
 # The watchdog waits on a pipe that only the script holds open, so it leaves the mark even after a SIGKILL.
 _ON_START = """\
-grid_mark="$grid_marks/${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}_$SLURM_ARRAY_TASK_ID.${SLURM_RESTART_COUNT:-0}"
-grid_pipe="${TMPDIR:-/tmp}/grid.$SLURM_JOB_ID.$$"
+grid_pipe="${TMPDIR:-/tmp}/grid.${grid_mark##*/}.$$"
 { [ -d "$grid_marks" ] || mkdir -p "$grid_marks"; true >"$grid_mark.start"; } 2>/dev/null
 if mkfifo -m 600 "$grid_pipe" 2>/dev/null; then
   grid_watch='trap "" HUP INT QUIT TERM USR1 USR2; read line; true >"$0.end"'
@@ -26,7 +25,7 @@ if mkfifo -m 600 "$grid_pipe" 2>/dev/null; then
   exec 9>"$grid_pipe"; rm -f "$grid_pipe"
 fi
 (cd "$grid_marks" && [ -z "$(find .pruned -mmin -1)" ] && touch .pruned &&
-  find . -name '[0-9]*_*.*' -type f -mmin +$grid_kept -delete &) >/dev/null 2>&1 9>&-"""
+  find . -name '*_*.*' -type f -mmin +$grid_kept -delete &) >/dev/null 2>&1 9>&-"""
 BEFORE_PROGRAM = "exec 9>&-"
 ON_EXIT = ('{ true >"$grid_mark.end"; } 2>/dev/null',)
 
@@ -41,8 +40,9 @@ def folder_under(base: str) -> str:
     return posixpath.join(base, ".gridjobs", "marks1")
 
 
-def on_start(folder: str) -> list[str]:
-    return [f"grid_marks={quote_path(folder)}; grid_kept={KEPT_MINUTES}", _ON_START]
+def on_start(folder: str, job_id: str, index: str, run: str) -> list[str]:
+    mark = f'grid_mark="$grid_marks/{job_id}_{index}.{run}"'
+    return [f"grid_marks={quote_path(folder)}; grid_kept={KEPT_MINUTES}", mark, _ON_START]
 
 
 def parse(name: str) -> Mark | None:

@@ -22,7 +22,7 @@ def ledger_beside(marks_folder: str) -> str:
 
 
 class KeyFolder:
-    """What cannot be read or written here is no error: the look-up by key and Slurm's verdict do without."""
+    """What cannot be read or written here is no error: the look-up by key and the scheduler's verdict do without."""
 
     def __init__(self, host: Host, marks_folder: str, token: str) -> None:
         self._host = host

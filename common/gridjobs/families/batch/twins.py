@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gridjobs.backends.slurm.lookup import Lookup
-from gridjobs.backends.slurm.seals import KeyFolder
-from gridjobs.backends.slurm.tracker import Tracker
 from gridjobs.concurrency.tasks import each
+from gridjobs.families.batch.lookup import Lookup
+from gridjobs.families.batch.records import id_order
+from gridjobs.families.batch.seals import KeyFolder
+from gridjobs.families.batch.tracker import Tracker
 from gridjobs.launch.seal import CUT_CODE, TWIN_CODE
 from gridjobs.model.errors import GridError, Rejected, Unavailable
 from gridjobs.model.handle import JobRef
@@ -47,9 +48,9 @@ def _refused(status: JobStatus, reason: str) -> JobStatus:
     return status.with_elements({i: refuse(item) for i, item in elements.items()}) if elements else refuse(status)
 
 
-def _rank(status: JobStatus) -> tuple[bool, bool, bool, int]:
+def _rank(status: JobStatus) -> tuple[bool, bool, bool, tuple[int, str]]:
     never_ran = status.started_at is None
-    return never_ran and status.state.ended, never_ran, not status.state.ended, int(status.handle.id)
+    return never_ran and status.state.ended, never_ran, not status.state.ended, id_order(status.handle.id)
 
 
 class Twins:
@@ -120,7 +121,7 @@ class Twins:
             return False
         # The parts of a heterogeneous job share its name, and are no twins.
         ids = [owner] if owner else () if ref.get("het") else await self._lookup.ids_under(ref, self._name_of(ref))
-        others = [replace(ref, id=job_id) for job_id in ids if job_id != before.id and job_id.isdecimal()]
+        others = [replace(ref, id=job_id) for job_id in ids if job_id != before.id and self._lookup.is_id(job_id)]
         answers = await self._tracker.status(others) if others else {}
         for answer in answers.values():
             if isinstance(answer, GridError):

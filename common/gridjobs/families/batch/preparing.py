@@ -11,35 +11,32 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from gridjobs.backend import Submission
-from gridjobs.backends.slurm import sbatch
-from gridjobs.backends.slurm.request import (
+from gridjobs.families.batch.request import (
     DEFAULT_MAX_ARRAY_SIZE,
-    MAX_SCRIPT_BYTES,
     Request,
     Site,
     marks_folder,
-    translate,
     work_folder,
 )
-from gridjobs.backends.slurm.settings import SlurmSettings
-from gridjobs.backends.slurm.transport import Transport
+from gridjobs.families.batch.scheduler import AnyScheduler
 from gridjobs.model.errors import InvalidSpec, Unsupported
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.values import as_source
-from gridjobs.transport.hosts import Host
+from gridjobs.transport.hosts import Host, LocalHost
 
 _FOLDER_MEMORY = 5.0
+_HEAD_BYTES = 4 * 2**20
 
 
 class Preparer:
-    def __init__(self, settings: SlurmSettings, host: Host | None, transport: Transport) -> None:
-        self._settings = settings
+    def __init__(self, host: Host | None, scheduler: AnyScheduler) -> None:
+        self._settings = scheduler.settings
         self._host = host
-        self._transport = transport
+        self._scheduler = scheduler
         self._site: Site | None = None
         # The core renders each job to check it, shortly before it is sent.
         self._rendered: WeakKeyDictionary[Submission, tuple[Site, Request]] = WeakKeyDictionary()
-        self._max_array_size = settings.max_array_size
+        self._max_array_size = scheduler.array_limit
         self._asking = asyncio.Lock()
         self._made: dict[str, float] = {}
         self.makes_folders = host is not None
@@ -48,7 +45,7 @@ class Preparer:
     def draft(self, job: Submission) -> Request:
         """Return the request as far as it can be told without asking."""
         site = self._from_here(Site(max_array_size=self._max_array_size or DEFAULT_MAX_ARRAY_SIZE))
-        request = translate(job, self._settings, site)
+        request: Request = self._scheduler.request(job, site)
         self._rendered[job] = site, request
         return request
 
@@ -65,7 +62,8 @@ class Preparer:
         if self._host is None:
             return Site()
         home = await self._host.home()
-        if self._settings.files == "local" and (user := await self._transport.user()) not in ("", getpass.getuser()):
+        may_differ = isinstance(self._host, LocalHost) and not self._scheduler.by_commands
+        if may_differ and (user := await self._scheduler.user()) not in ("", getpass.getuser()):
             # What we made would not be the user's to write in.
             self.makes_folders = False
             home = await asyncio.to_thread(os.path.expanduser, f"~{user}")
@@ -73,14 +71,15 @@ class Preparer:
         return Site(home=home, start=home)
 
     def _from_here(self, site: Site) -> Site:
-        """On this host, a job starts where sbatch would start it."""
-        return replace(site, start=os.getcwd()) if self._settings.url.lower().startswith("slurm:") else site
+        """On this host, a job starts where the scheduler's own command would start it."""
+        is_here = isinstance(self._host, LocalHost) and self._scheduler.by_commands
+        return replace(site, start=os.getcwd()) if is_here else site
 
     async def max_array_size(self) -> int:
         async with self._asking:
-            self._max_array_size = self._max_array_size or await self._transport.max_array_size()
+            self._max_array_size = self._max_array_size or await self._scheduler.max_array_size()
         if not self._max_array_size:
-            raise Unsupported("This Slurm cluster has switched off arrays (MaxArraySize=0)")
+            raise Unsupported(f"This {self._settings.title} cluster has switched off arrays")
         return self._max_array_size
 
     async def marks_folder(self) -> str:
@@ -91,7 +90,7 @@ class Preparer:
         if job.spec.script_path:
             job, script = await self._with_header(job, job.spec.script_path)
         site, rendered = await self.site(job.spec), self._rendered.pop(job, None)
-        return rendered[1] if rendered and rendered[0] == site else translate(job, self._settings, site, script)
+        return rendered[1] if rendered and rendered[0] == site else self._scheduler.request(job, site, script)
 
     async def work_folder(self, job: Submission) -> tuple[str, bool]:
         """Return where a job runs, and whether other tasks may run there too."""
@@ -108,23 +107,23 @@ class Preparer:
             # A new folder has no script in it, and the script may name a folder of its own.
             spec, folder = spec.replace(workdir=None), site.folder(self._settings.workdir)
         script = await self._read_script(path := site.folder(folder, path))
-        spec = sbatch.lift(spec.replace(script_path=path), self._settings.defaults, script)
+        spec = self._scheduler.read_header(spec.replace(script_path=path), script)
         if job.own_folder and spec.workdir is None:
             spec = spec.replace(workdir=job.spec.workdir)
         return replace(job, spec=spec, own_folder=job.own_folder and spec.workdir == job.spec.workdir), script
 
     async def _read_script(self, path: str) -> str:
         assert self._host is not None  # Without one, script_path is refused.
-        data = await self._host.read(path, 0, MAX_SCRIPT_BYTES)
+        data = await self._host.read(path, 0, _HEAD_BYTES)
         if data is None:
             raise InvalidSpec(f"script_path: there is no file {path} on {self._host.name}")
         try:
-            return as_source(data.decode(errors="replace").partition("\0")[0], 3 * MAX_SCRIPT_BYTES)
+            return as_source(data.decode(errors="replace").partition("\0")[0], 3 * _HEAD_BYTES)
         except ValueError as error:
             raise InvalidSpec(f"script_path: {path} {error}") from None
 
     async def make_folders(self, request: Request) -> None:
-        """Slurm would run the job in /tmp, or fail it without a word."""
+        """A scheduler would run the job in /tmp, or fail it without a word."""
         for folder in request.folders if self.makes_folders else ():
             if self._host and time.monotonic() - self._made.get(folder, -_FOLDER_MEMORY) >= _FOLDER_MEMORY:
                 await self._host.mkdir(folder)

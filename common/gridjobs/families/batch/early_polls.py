@@ -11,13 +11,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from gridjobs.backends.slurm import marks
-from gridjobs.backends.slurm.files import path_in
-from gridjobs.backends.slurm.settings import SlurmSettings
-from gridjobs.backends.slurm.tracker import Tracker, lookup_id
-from gridjobs.backends.slurm.transport import Transport
+from gridjobs.families.batch import marks
+from gridjobs.families.batch.records import lookup_id
+from gridjobs.families.batch.request import path_in
+from gridjobs.families.batch.scheduler import AnyScheduler
+from gridjobs.families.batch.tracker import Tracker
 from gridjobs.model.errors import AuthError, GridError
 from gridjobs.model.handle import JobRef
+from gridjobs.model.status import JobState
 from gridjobs.transport.hosts import Host
 
 _SURVEY_SECONDS = 10.0
@@ -48,15 +49,14 @@ def _folder_of(data: tuple[tuple[str, str], ...]) -> str:
     return path_in(ref, ref.get("marks")) if ref.get("marks") else ""
 
 
-class Nudges:
-    """A hint says that a job has started or ended. It prompts calls, ever further apart, until Slurm agrees."""
+class EarlyPolls:
+    """A hint says that a job has started or ended. It prompts calls, ever further apart, until the scheduler agrees."""
 
-    def __init__(self, host: Host, transport: Transport, tracker: Tracker, settings: SlurmSettings) -> None:
+    def __init__(self, host: Host, scheduler: AnyScheduler, tracker: Tracker) -> None:
         self._host = host
-        self._transport = transport
+        self._scheduler = scheduler
         self._tracker = tracker
-        self._look_seconds = 0.1 if not settings.ssh_url else 0.5 if settings.openssh else 0.15
-        self._fixed_poll = settings.poll_interval is not None
+        self._fixed_poll = scheduler.settings.poll_interval is not None
         self._folders: dict[str, _Folder] = {}
         # For each folder, when the latest of its jobs started.
         self._starts: dict[str, datetime | None] = {}
@@ -116,7 +116,7 @@ class Nudges:
             job, path = jobs.get(ref), _folder_of(ref.data)
             latest = starts.setdefault(path, None)
             if job is not None and job.missing:
-                self._fallback = min(self._fallback, self._transport.poll_interval)
+                self._fallback = min(self._fallback, self._scheduler.poll_interval)
             elif job is None or job.status is None:
                 self._fallback = _NEWCOMER_SECONDS
             elif (start := job.status.started_at) and (latest is None or start > latest):
@@ -134,7 +134,7 @@ class Nudges:
                 is_recent = time.time() - start.timestamp() < marks.KEPT_MINUTES * 60
                 folder.doubted = folder.doubted or is_recent or not folder.marks
             if folder is None or folder.failing or (folder.doubted and not folder.proven):
-                self._fallback = min(self._fallback, self._transport.poll_interval)
+                self._fallback = min(self._fallback, self._scheduler.poll_interval)
 
     async def _look(self) -> bool:
         """List the folders that are due, and say whether there is a new name."""
@@ -157,7 +157,7 @@ class Nudges:
             # Listing takes a small share of the time, and a tenth of a second matters less to a long wait.
             quiet = min((began - self._news_at) / 1200, 2)
             folder.next_look = time.monotonic() + max(
-                self._look_seconds, quiet, min(folder.durations) * 10, len(names) / 10_000
+                self._host.look_seconds, quiet, min(folder.durations) * 10, len(names) / 10_000
             )
         return news
 
@@ -184,7 +184,7 @@ class Nudges:
         if job is None or job.status is None:
             return False
         if record := job.records.get(task):
-            return record.is_over or (not is_end and "PENDING" not in record.state)
+            return record.is_over or (not is_end and self._scheduler.fate(record).state is not JobState.QUEUED)
         return job.status.state.ended
 
     def _due(self) -> float:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable, Callable, Collection
 
-from gridjobs.backends.slurm.records import Record
-from gridjobs.backends.slurm.transport import NoAccounting, Search, Transport
+from gridjobs.families.batch.records import Record
+from gridjobs.families.batch.scheduler import AnyScheduler, NoAccounting, Search
 
 _ASK_AGAIN_AFTER = 600.0
 
@@ -14,8 +14,8 @@ _ASK_AGAIN_AFTER = 600.0
 class Accounting:
     """Where there is no database it knows no job. One that is down raises, as it may know the job."""
 
-    def __init__(self, transport: Transport, *, wanted: bool) -> None:
-        self._transport = transport
+    def __init__(self, scheduler: AnyScheduler, *, wanted: bool) -> None:
+        self._scheduler = scheduler
         self._absent_until = 0.0 if wanted else float("inf")
 
     @property
@@ -23,10 +23,10 @@ class Accounting:
         return time.monotonic() >= self._absent_until
 
     async def records(self, ids: Collection[str], cluster: str) -> list[Record]:
-        return await self._ask(lambda: self._transport.accounted(ids, cluster))
+        return await self._ask(lambda: self._scheduler.ended(ids, cluster))
 
     async def search(self, search: Search) -> list[Record]:
-        return await self._ask(lambda: self._transport.history(search))
+        return await self._ask(lambda: self._scheduler.history(search))
 
     async def _ask(self, call: Callable[[], Awaitable[list[Record]]]) -> list[Record]:
         try:

@@ -1,58 +1,60 @@
-"""Runs Slurm's commands on a host, and tells Slurm's words from what the site prints around them."""
+"""Runs a scheduler's commands on a host, and tells their words from what the site prints around them."""
 
 from __future__ import annotations
 
 import asyncio
-import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from shlex import quote
 
-from gridjobs.backends.slurm.transport import error_from
 from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavailable
 from gridjobs.transport.hosts import Completed, Host
 
-# What a user's start-up files may set that would hide jobs, or break sign-in once it has expired.
-_UNSET = (
-    *("SLURM_JWT", "SQUEUE_ACCOUNT", "SQUEUE_NAMES", "SQUEUE_PARTITION", "SQUEUE_QOS", "SQUEUE_USERS"),
-    *("SQUEUE_LICENSES", "SQUEUE_FORMAT", "SINFO_PARTITION", "SINFO_FORMAT", "SCANCEL_INTERACTIVE", "SBATCH_WAIT"),
-    *("SCANCEL_ACCOUNT", "SCANCEL_NAME", "SCANCEL_PARTITION", "SCANCEL_QOS", "SCANCEL_STATE", "SCANCEL_USER"),
-    *("SCANCEL_WCKEY", "SCANCEL_BATCH", "SCANCEL_FULL"),
-)
-_ENV = ("env", *(word for name in _UNSET for word in ("-u", name)), "SLURM_TIME_FORMAT=%s", "SLURM_BITSTR_LEN=0")
-_OURS = re.compile(r"(SLURM|SBATCH|SRUN|SALLOC|SQUEUE|SACCT|SINFO|SCANCEL|SCONTROL)_(?!CONF(_SERVER)?$)|SLURMRESTD_")
-_COMPLAINT = re.compile(r"\b(?:s[a-z]+: (?:error|fatal)|slurm_\w+ error|sbatch): *(.+)|(.+ for job \d.*)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _READ_SECRETS = 'nl="\n"; IFS= read -r line && eval "$line" && exec "$@"'
 
 
-def local_environment() -> dict[str, str]:
-    """Return this process's variables but for Slurm's own: we may be inside a job ourselves."""
-    return {name: value for name, value in os.environ.items() if not _OURS.match(name)}
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    """One scheduler's commands. `probe` prints the release, which is the group in `release`.
+
+    `prefix`: words that set each command's variables. `complaint`: its groups find the scheduler's own words among
+    what a failed command printed. `error`: from those words, and what was being done, to our error.
+    """
+
+    title: str
+    scheme: str
+    probe: tuple[str, ...]
+    release: str
+    complaint: re.Pattern[str]
+    error: Callable[[str, str], GridError]
+    prefix: tuple[str, ...] = ("env",)
 
 
 def plain(text: str) -> str:
     return _COLOUR.sub("", text).replace("\r\n", "\n")
 
 
-def failure(done: Completed, doing: str) -> GridError:
+def failure(suite: Suite, done: Completed, doing: str) -> GridError:
     """Return the error of a command that failed. A banner has no say in what kind it is."""
     text = plain(f"{done.out}\n{done.err}")
-    words = "; ".join(dict.fromkeys(own or other for own, other in _COMPLAINT.findall(text)))
+    words = "; ".join(dict.fromkeys("".join(found.groups("")) for found in suite.complaint.finditer(text)))
     cut_off = done.code == 124 or 128 < done.code < 160
     if words and not cut_off:
-        return error_from(words.replace("Batch job submission failed: ", "")[-1500:], doing)
+        return suite.error(words[-1500:], doing)
     said = " ".join(plain(done.err or done.out).split())[-500:] or "it said nothing"
     if done.code in (0, 124) or done.code > 127:
-        return Unavailable(f"Slurm gave no clear answer when asked to {doing}: {said}", maybe_done=True)
+        return Unavailable(f"{suite.title} gave no clear answer when asked to {doing}: {said}", maybe_done=True)
     return Rejected(f"The site refused to {doing} (exit code {done.code}): {said}")
 
 
 class Runner:
     """Finds out once how the commands can be run: some sites need a login shell, and some allow nothing but them."""
 
-    def __init__(self, host: Host, folder: str | None) -> None:
+    def __init__(self, suite: Suite, host: Host, folder: str | None) -> None:
+        self._suite = suite
         self._host = host
         self._folder = folder or ""
         self._finding = asyncio.Lock()
@@ -74,16 +76,17 @@ class Runner:
             return self._way
 
     async def _find(self) -> tuple[tuple[str, ...], bool]:
-        program = posixpath.join(self._folder, "squeue")
+        suite = self._suite
+        program = posixpath.join(self._folder, suite.probe[0])
         answered = None
         failures: list[Completed] = []
-        for way in ((_ENV, False), ((), False), (_ENV, True)):
+        for way in ((suite.prefix, False), ((), False), (suite.prefix, True)):
             if way[1] and not any(done.code == 127 for done in failures):
                 break  # A login shell has another PATH, and so might pass by the site's wrappers.
-            done = await self._host.run([*way[0], program, "--version"], login=way[1])
+            done = await self._host.run([*way[0], program, *suite.probe[1:]], login=way[1])
             if done.code:
                 failures.append(done)
-            elif found := re.search(r"slurm\S* (\d+\.\d+\S*)", done.out):
+            elif found := re.search(suite.release, done.out):
                 self._release = found[1]
                 return way
             else:
@@ -92,10 +95,10 @@ class Runner:
             return answered
         if all(done.code in (126, 127) for done in failures):
             raise InvalidSettings(
-                f"Slurm's commands were not found on {self._host.name}; set bin_dir to their folder, "
-                "or name a login node as slurm+ssh://HOST"
+                f"{suite.title}'s commands were not found on {self._host.name}; set bin_dir to their folder, "
+                f"or name a login node as {suite.scheme}+ssh://HOST"
             )
-        raise Unavailable(str(failure(failures[0], "run squeue")))
+        raise Unavailable(str(failure(suite, failures[0], f"run {suite.probe[0]}")))
 
     async def run(
         self, argv: Sequence[str], *, stdin: str = "", secrets: Mapping[str, str] | None = None, timeout: float = 90

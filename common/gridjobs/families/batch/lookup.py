@@ -11,16 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gridjobs.backend import Found, Submission
-from gridjobs.backends.slurm import sbatch
-from gridjobs.backends.slurm.accounting import Accounting
-from gridjobs.backends.slurm.keys import Keys
-from gridjobs.backends.slurm.preparing import Preparer
-from gridjobs.backends.slurm.records import Record
-from gridjobs.backends.slurm.request import Request, needs_positions
-from gridjobs.backends.slurm.seals import KeyFolder
-from gridjobs.backends.slurm.settings import SlurmSettings
-from gridjobs.backends.slurm.transport import Transport
 from gridjobs.concurrency.tasks import each
+from gridjobs.families.batch.accounting import Accounting
+from gridjobs.families.batch.keys import Keys
+from gridjobs.families.batch.preparing import Preparer
+from gridjobs.families.batch.records import Record
+from gridjobs.families.batch.request import Request, needs_positions
+from gridjobs.families.batch.scheduler import AnyScheduler
+from gridjobs.families.batch.seals import KeyFolder
 from gridjobs.launch import seal
 from gridjobs.model.errors import GridError, InvalidSpec, Rejected
 from gridjobs.model.handle import JobRef
@@ -34,21 +32,19 @@ _CLUSTER = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 class Lookup:
-    def __init__(
-        self, settings: SlurmSettings, host: Host | None, transport: Transport, past: Accounting, preparer: Preparer
-    ) -> None:
-        self._settings = settings
+    def __init__(self, host: Host | None, scheduler: AnyScheduler, past: Accounting, preparer: Preparer) -> None:
+        self.is_id = scheduler.id_pattern.fullmatch
         self._host = host
-        self._transport = transport
+        self._scheduler = scheduler
         self._accounting = past
         self._preparer = preparer
         # Only a cluster that has taken a job is remembered, so that a mistyped one harms no later look-up.
-        self._keys = {"": Keys(transport, past, "")}
+        self._keys = {"": Keys(scheduler, past, "")}
         self.unanswered: set[str] = set()
         """Tokens whose submit got no answer."""
 
     def _keys_on(self, cluster: str) -> Keys:
-        return self._keys.get(cluster) or Keys(self._transport, self._accounting, cluster)
+        return self._keys.get(cluster) or Keys(self._scheduler, self._accounting, cluster)
 
     async def _routes_folder(self) -> str:
         return posixpath.join(posixpath.dirname(await self._preparer.marks_folder()), "clusters1")
@@ -57,7 +53,7 @@ class Lookup:
         """Note a job's cluster. Where the site chose it, other processes have no other way to know it at once."""
         if cluster not in self._keys:
             self._keys[cluster] = self._keys_on(cluster)
-            if self._host and "clusters" not in request.options:
+            if self._host and not request.clusters:
                 with contextlib.suppress(GridError):
                     await self._host.mkdir(posixpath.join(await self._routes_folder(), cluster))
 
@@ -69,9 +65,9 @@ class Lookup:
 
     async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
         places = dict(self._keys)
-        for job in () if self._settings.is_rest else jobs:
+        for job in jobs if self._scheduler.by_commands else ():
             places |= {name: self._keys_on(name) for name in await self._clusters_of(job) if name not in places}
-        routed = [] if self._settings.is_rest else [name for name in await self._routed_to() if name not in places]
+        routed = [name for name in await self._routed_to() if name not in places] if self._scheduler.by_commands else []
         found: dict[str, Found] = {}
         for cluster in (*places, *routed):
             if wanted := [job for job in jobs if job.token not in found]:
@@ -104,9 +100,9 @@ class Lookup:
             if not in_doubt or await folder.owner() == record.job_id:
                 return found
             if not await folder.is_noted_cut(record.job_id):
-                if not seal.is_cut(await self._transport.script_of(record.job_id, found.ref.get("cluster")), job.token):
+                if not seal.is_cut(await self._scheduler.script_of(record.job_id, found.ref.get("cluster")), job.token):
                     return found
-                # Slurm forgets the script long before the job.
+                # A scheduler forgets the script long before the job.
                 await folder.note_cut(record.job_id)
                 await self.dismiss(found.ref)
         return None
@@ -114,22 +110,21 @@ class Lookup:
     async def _cluster_of(self, record: Record, asked: str) -> str:
         if asked:
             return record.cluster if asked == "all" else asked
-        return record.cluster if record.cluster and await self._transport.is_elsewhere(record.cluster) else ""
+        return record.cluster if record.cluster and await self._scheduler.is_elsewhere(record.cluster) else ""
 
     async def _as_named(self, job: Submission) -> Submission:
         """A script on the cluster may name the job in its header."""
         if job.spec.script_path and job.since is None and not job.spec.name:
             with contextlib.suppress(InvalidSpec):
-                name = split_job_name(str((await self._preparer.request(job)).options["job-name"]))[0]
+                name = split_job_name((await self._preparer.request(job)).name)[0]
                 return replace(job, spec=job.spec.replace(name=name))
         return job
 
     async def _clusters_of(self, job: Submission) -> list[str]:
-        options = sbatch.job_options(job.spec, job.options, self._settings.defaults)[0]
         if job.spec.script_path:
             with contextlib.suppress(InvalidSpec):
-                options = (await self._preparer.request(job)).options
-        return str(options.get("clusters", "")).split(",")
+                return (await self._preparer.request(job)).clusters.split(",")
+        return self._scheduler.clusters_of(job).split(",")
 
     async def _found(self, job: Submission, record: Record, cluster: str) -> tuple[Found, int]:
         """Rebuild the reference that the submit gave, and the size of its script. Without the spec, the record does."""
@@ -139,14 +134,14 @@ class Lookup:
             with contextlib.suppress(InvalidSpec, Rejected):
                 request = await self._preparer.request(job)
                 # Where a job runs also depends on the settings, which may have changed since.
-                if record.workdir in ("", request.options["chdir"]):
+                if record.workdir in ("", request.workdir):
                     return Found(request.ref(record.job_id, cluster), fingerprint), len(request.script)
         index = "position" * needs_positions(job.spec, await self._preparer.site(job.spec))
         ref = JobRef(record.job_id).having(cluster=cluster, index=index, marks=await self._preparer.marks_folder())
         return Found(ref, fingerprint), _CUTTABLE_BYTES + 1
 
     async def open_key(self, job: Submission, host: Host) -> JobRef | None:
-        """Free the claim of a job that Slurm has forgotten, or return the twin that has made it since we looked."""
+        """Free the claim of a job that is forgotten, or return the twin that has made it since we looked."""
         folder = KeyFolder(host, await self._preparer.marks_folder(), job.token)
         if claim := await folder.claim():
             if found := (await self.find([job])).get(job.token):
@@ -167,4 +162,4 @@ class Lookup:
     async def dismiss(self, ref: JobRef) -> None:
         """Take a job that can never run the program out of the queue."""
         with contextlib.suppress(GridError):
-            await self._transport.cancel([ref.id], ref.get("cluster"))
+            await self._scheduler.cancel([ref.id], ref.get("cluster"))

@@ -1,6 +1,6 @@
 """Finds jobs by the token in their names.
 
-Slurm can only search for a whole name. That finds a job of any age if its spec is the same, which is what prevents a
+A history can only be searched for a whole name. That finds a job of any age if its spec is the same, which prevents a
 second job. To notice a key that comes back with another spec, the recent history is listed as well.
 """
 
@@ -13,11 +13,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gridjobs.backend import Submission
-from gridjobs.backends.slurm.accounting import Accounting
-from gridjobs.backends.slurm.records import Record
-from gridjobs.backends.slurm.request import full_name
-from gridjobs.backends.slurm.transport import Search, Transport
 from gridjobs.concurrency.tasks import spawn
+from gridjobs.families.batch.accounting import Accounting
+from gridjobs.families.batch.records import Record, id_order
+from gridjobs.families.batch.scheduler import AnyScheduler, Search
 from gridjobs.model.errors import Rejected
 
 _DAY = 86400
@@ -26,17 +25,17 @@ _FEW = 16
 _AGES = (3650 * _DAY, 28 * _DAY)
 _SEARCHABLE = re.compile(r"[\w .:@=+/-]+", re.ASCII)
 _CLOCK_SLACK = 300
-# No job is submitted, ends and leaves the controller faster than this: MinJobAge cannot be lower.
+# No job is submitted, ends and leaves the controller faster than this: Slurm's MinJobAge cannot be lower.
 _SHORTEST_STAY = 2.0
 _MOST_REMEMBERED = 200_000
-_ByToken = dict[str, dict[int, Record]]
+_ByToken = dict[str, dict[str, Record]]
 
 
 class Keys:
     """The look-ups on one cluster. Each part of the history is listed once."""
 
-    def __init__(self, transport: Transport, accounting: Accounting, cluster: str) -> None:
-        self._transport = transport
+    def __init__(self, scheduler: AnyScheduler, accounting: Accounting, cluster: str) -> None:
+        self._scheduler = scheduler
         self._accounting = accounting
         self._cluster = cluster
         self._seen: _ByToken = {}
@@ -49,7 +48,7 @@ class Keys:
         # Of many keys some are sure to need the database, so it is asked at the same time.
         early = spawn(self._look_back(jobs)) if len(jobs) > _FEW else None
         try:
-            live = _by_token(await self._transport.named(self._cluster))
+            live = _by_token(await self._scheduler.named(self._cluster))
             if wanted := [job for job in jobs if thorough or job.token not in live]:
                 await (early or self._look_back(wanted))
         finally:
@@ -57,24 +56,26 @@ class Keys:
                 early.cancel()
         both = ((job.token, self._seen.get(job.token, {}), live.get(job.token, {})) for job in jobs)
         found = {token: past | now if thorough else now or past for token, past, now in both}
-        return {token: [records[number] for number in sorted(records)] for token, records in found.items() if records}
+        return {
+            token: [records[i] for i in sorted(records, key=id_order)] for token, records in found.items() if records
+        }
 
     async def _look_back(self, jobs: Sequence[Submission]) -> None:
-        await self._transport.connect()
+        await self._scheduler.connect()
         now = time.time()
         await self._list_history(now - max(self._age(job, now) for job in jobs), now)
         unseen = [job for job in jobs if job.token not in self._seen and job.since is None]
         former = [replace(job, fingerprint=job.former_fingerprint) for job in unseen if job.former_fingerprint]
-        await self._search([full_name(job) for job in (*unseen, *former)])
+        await self._search([self._scheduler.job_name(job) for job in (*unseen, *former)])
 
     def _age(self, job: Submission, now: float) -> float:
         if job.since is not None:
             return max(now - job.since.timestamp(), 0) + _CLOCK_SLACK
-        return self._transport.scan_seconds * (1 if _SEARCHABLE.fullmatch(full_name(job)) else 5)
+        return self._scheduler.scan_seconds * (1 if _SEARCHABLE.fullmatch(self._scheduler.job_name(job)) else 5)
 
     async def _history(self, age: float, names: Sequence[str] = ()) -> None:
         # A start-up file or a wrapper may send jobs to another cluster.
-        user = await self._transport.user() or None
+        user = await self._scheduler.user() or None
         search = Search(age=age, user=user, names=names, cluster=self._cluster, all_clusters=True)
         for token, records in _by_token(await self._accounting.search(search)).items():
             self._seen[token] = self._seen.get(token, {}) | records
@@ -102,5 +103,5 @@ def _by_token(records: Iterable[Record]) -> _ByToken:
     found: _ByToken = {}
     for record in records:
         if token := record.token:
-            found.setdefault(token, {})[int(record.job_id)] = record
+            found.setdefault(token, {})[record.job_id] = record
     return found

@@ -1,4 +1,4 @@
-"""The steps of `gridjobs doctor` on Slurm."""
+"""The steps of `gridjobs doctor` on a batch system."""
 
 from __future__ import annotations
 
@@ -7,23 +7,21 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from gridjobs.backend import Check
-from gridjobs.backends.slurm.accounting import Accounting
-from gridjobs.backends.slurm.transport import Search, Transport
+from gridjobs.families.batch.accounting import Accounting
+from gridjobs.families.batch.scheduler import AnyScheduler, Search
 from gridjobs.model.errors import GridError
 from gridjobs.transport.hosts import Host
 
 
 async def diagnose(
-    transport: Transport, accounting: Accounting, host: Host | None, workdir: Callable[[], Awaitable[str]]
+    scheduler: AnyScheduler, accounting: Accounting, host: Host | None, workdir: Callable[[], Awaitable[str]]
 ) -> AsyncIterator[Check]:
-    yield Check("reach", True, await transport.release())
-    # slurmrestd answers a ping whatever the token, so this takes a real call.
-    partitions, _ = await transport.machines()
-    user = await transport.user()
-    yield Check("sign-in", True, f"as {user or 'the token says'}; partitions: {', '.join(p.name for p in partitions)}")
+    yield Check("reach", True, await scheduler.release())
+    seen, user = await scheduler.sign_in(), await scheduler.user()
+    yield Check("sign-in", True, f"as {user or 'the token says'}; {seen}")
     yield await _accounting(accounting, user)
     if host is None:
-        detail = "slurmrestd cannot show files, so there is no output, result or staging, and ends are seen later"
+        detail = "the web API cannot show files, so there is no output, result or staging, and ends are seen later"
         yield Check("output", None, detail, "set files to 'local' or to an ssh:// URL of a login node")
         return
     try:
@@ -44,8 +42,10 @@ async def _accounting(accounting: Accounting, user: str) -> Check:
     try:
         await accounting.search(Search(age=60, user=user or None))
     except GridError as error:
-        return Check("accounting", False, str(error), "ask the site about slurmdbd, or set accounting=false")
+        return Check(
+            "accounting", False, str(error), "ask the site about its accounting database, or set accounting=false"
+        )
     if accounting.exists:
         return Check("accounting", True, "the history of jobs can be read")
     detail = "there is no history: a few minutes after its end, a job and its key are forgotten"
-    return Check("accounting", None, detail, "keep a waiter running, or ask the site for slurmdbd")
+    return Check("accounting", None, detail, "keep a waiter running, or ask the site for an accounting database")

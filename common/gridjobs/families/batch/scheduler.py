@@ -1,0 +1,169 @@
+"""All that one batch system has to supply. It translates and holds no policy."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from gridjobs.backend import Submission
+from gridjobs.backend.settings import Settings
+from gridjobs.families.batch.records import R, Record, for_ids, native_index
+from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE, Request, Site, path_in
+from gridjobs.model.capacity import Capacity
+from gridjobs.model.errors import GridError, Unsupported
+from gridjobs.model.handle import JobRef
+from gridjobs.model.spec import JobSpec
+from gridjobs.model.status import Cause, JobState
+from gridjobs.transport.hosts import Host
+
+S = TypeVar("S", bound=Settings)
+Q = TypeVar("Q", bound=Request)
+RecordOf = Callable[[JobRef, int | None], Awaitable[Record | None]]
+
+
+class NoAccounting(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("This cluster has no accounting database that can be reached this way")
+
+
+class Fate(NamedTuple):
+    state: JobState
+    cause: Cause | None = None
+    exit_code: int | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """Narrows a look at the history, as far as that can be trusted. `age` is in seconds; no `user` is all."""
+
+    age: float
+    user: str | None
+    names: Sequence[str] = ()
+    account: str | None = None
+    partition: str | None = None
+    cluster: str = ""
+    all_clusters: bool = False
+
+
+class Scheduler(ABC, Generic[S, R, Q]):
+    """`cluster` is empty but where one connection reaches several."""
+
+    actions: frozenset[str] = frozenset()
+    """Which of the `Control` words, `signal`, `history` and `capacity` it has."""
+    filters: tuple[str, ...] = ("user",)
+    """The fields of its records by which jobs can be listed."""
+    id_pattern = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*")
+    by_commands = True
+    """It is reached by its commands on the host that has the files, and not by a web API."""
+    poll_interval = 10.0
+    """Seconds between status calls when nothing else tells of a change."""
+    scan_seconds = 6 * 86400.0
+    """How much of the history can be listed in full: just under the shortest limit that sites commonly set."""
+
+    def __init__(self, settings: S, array_limit: int | None = None) -> None:
+        self.settings = settings
+        self.array_limit = array_limit
+
+    @abstractmethod
+    def request(self, job: Submission, site: Site, script: str | None = None) -> Q:
+        """Translate a job. `script` is the text of `script_path`, once that has been read."""
+
+    @abstractmethod
+    async def submit(self, request: Q) -> tuple[str, str]:
+        """Return the new job's id and its cluster."""
+
+    @abstractmethod
+    async def live(self, user: str | None, cluster: str) -> list[R]:
+        """Return all the queue's records of one user, or of everybody."""
+
+    @abstractmethod
+    async def cancel(self, ids: Sequence[str], cluster: str) -> Mapping[str, GridError]:
+        """Return the refusals, by id. An ended or unknown job is none."""
+
+    @abstractmethod
+    def fate(self, record: R) -> Fate:
+        """Say in our words where a job stands. An unknown state is not final."""
+
+    @abstractmethod
+    async def release(self) -> str:
+        """Reach the scheduler, and return its release in words."""
+
+    @abstractmethod
+    async def user(self) -> str:
+        """Return whose jobs these are, or nothing if that cannot be told."""
+
+    async def ended(self, ids: Collection[str], cluster: str) -> list[R]:
+        """Return the accounting's records with their usage, the latest run of each last."""
+        raise NoAccounting
+
+    async def history(self, search: Search) -> list[R]:
+        raise NoAccounting
+
+    async def current(self, ids: Collection[str], cluster: str) -> Mapping[str, Sequence[R]]:
+        """Return the queue's records under each id that it knows."""
+        return for_ids(await self.named(cluster), ids)
+
+    async def named(self, cluster: str) -> Collection[R]:
+        """Return the user's jobs in the queue. Beside a `current` of its own, only ids and names need be fresh."""
+        return await self.live(await self.user() or None, cluster)
+
+    def render(self, request: Q) -> dict[str, Any]:
+        return {"script": request.script}
+
+    def read_header(self, spec: JobSpec, script: str | None = None) -> JobSpec:
+        """Fill the spec's unset fields from the directives in its script, or in this text of its `script_path`."""
+        return spec
+
+    def job_name(self, job: Submission) -> str:
+        return job.name()
+
+    def clusters_of(self, job: Submission) -> str:
+        """Return the clusters that a job asks for, with commas."""
+        return ""
+
+    async def output_files(
+        self, host: Host, record_of: RecordOf, ref: JobRef, element: int | None
+    ) -> tuple[list[str], bool]:
+        """Return the files, and whether all elements share them. The default is `out`, with `{id}` and `{index}`."""
+        index = "" if element is None else str(native_index(ref, element))
+        name = ref.get("out").replace("{id}", ref.id).replace("{index}", index)
+        return [path_in(ref, name)] if name else [], False
+
+    async def connect(self) -> None:
+        """Learn what `scan_seconds` depends on."""
+
+    async def sign_in(self) -> str:
+        """Make a call that needs the user's credentials, and return what `doctor` shows of it."""
+        return f"{len(await self.named(''))} jobs in the queue"
+
+    async def is_elsewhere(self, cluster: str) -> bool:
+        """Say whether this is known to name another cluster than the local one."""
+        return False
+
+    async def script_of(self, job_id: str, cluster: str) -> str:
+        """Return a job's script as the scheduler has it, or nothing if that cannot be told."""
+        return ""
+
+    async def control(self, action: str, job_id: str, cluster: str) -> None:
+        raise NotImplementedError
+
+    async def signal(self, job_id: str, cluster: str, name: str) -> None:
+        """Signal the script and its children."""
+        raise NotImplementedError
+
+    async def capacity(self) -> Capacity:
+        raise NotImplementedError
+
+    async def max_array_size(self) -> int:
+        """Return the number above the highest native index. It is not asked if `array_limit` is given."""
+        return DEFAULT_MAX_ARRAY_SIZE
+
+    async def aclose(self) -> None:
+        """Close what was opened."""
+
+
+AnyScheduler = Scheduler[Any, Any, Any]
