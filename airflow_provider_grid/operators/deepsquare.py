@@ -48,14 +48,10 @@ class DeepSquareJobOperator(GridJobOperator):
         job_file: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
+        given = dict(locals())
         super().__init__(**kwargs)
-        self.credits = credits
-        self.budget = budget
-        self.top_up = top_up
-        self.top_up_before = top_up_before
-        self.uses = uses
-        self.affinity = affinity
-        self.delegate = delegate
+        for name in _OPTIONS:
+            setattr(self, name, given[name])
         self.job = job
         self.job_file = job_file
         if not getattr(self, "_BaseOperator__from_mapped", False):

@@ -14,14 +14,9 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from gridjobs.backend.settings import Settings
-from gridjobs.concurrency.tasks import forever
-from gridjobs.model.capacity import Capacity, Estimate
+from gridjobs.concurrency import forever
+from gridjobs.model import Capacity, Estimate, JobFilter, JobHandle, JobRef, JobSpec, JobStatus, job_name
 from gridjobs.model.errors import GridError, Unsupported
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.identity import job_name
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobStatus
 
 if TYPE_CHECKING:
     from gridjobs.transport.hosts import Host

@@ -10,8 +10,8 @@ from typing import Any
 
 from gridjobs.backend import Backend
 from gridjobs.backend.settings import Settings
+from gridjobs.model import suggest
 from gridjobs.model.errors import InvalidSettings
-from gridjobs.model.validation import suggest
 
 DEFAULT_URL = "local://"
 log = logging.getLogger(__name__)

@@ -8,12 +8,8 @@ from urllib.parse import SplitResult, urlsplit
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
+from gridjobs.model import Checked, JobSpec, SecondsField, as_word, digest
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec
-from gridjobs.model.identity import digest
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.units import SecondsField
-from gridjobs.model.validation import Checked
-from gridjobs.model.values import as_word
 
 # A mapping, which URLs and forms can only give as JSON text.
 JsonObject = Annotated[dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]

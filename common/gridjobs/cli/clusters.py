@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
-from gridjobs.backend import registry
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Settings, registry
 from gridjobs.cli.files import read_text
 from gridjobs.cli.flags import flag
 from gridjobs.cli.pairs import pairs

@@ -8,8 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
-from gridjobs.backend import Check
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Check, Settings
 from gridjobs.cli.clusters import Where
 from gridjobs.cli.flags import Json, flag
 from gridjobs.cli.progress import Progress
@@ -19,9 +18,8 @@ from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
 from gridjobs.lifecycle.wording import usage_summary
+from gridjobs.model import JobSpec, JobState
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, InvalidSpec, Rejected, Unavailable, Unsupported
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState
 
 _STEP_SECONDS = 120
 _QUEUE_SECONDS = 300

@@ -20,15 +20,13 @@ from gridjobs.cli.terminal import Terminal
 from gridjobs.client.cluster import Cluster
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.targets import client_of
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.standalone import account_of, observe
 from gridjobs.lifecycle.steps import Done
 from gridjobs.lifecycle.wording import happened, usage_summary
+from gridjobs.model import JobHandle, JobState, JobStatus, parse_seconds
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import JobState, JobStatus
-from gridjobs.model.units import parse_seconds
 
 _JOB_HELP = "A handle, or the cluster's own id."
 Jobs = Annotated[list[str], typer.Argument(metavar="JOB...", help=_JOB_HELP, show_default=False)]

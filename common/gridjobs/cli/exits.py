@@ -9,8 +9,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.status import JobState
+from gridjobs.model import JobState, Outcome
 
 # As `timeout` and `docker run` have them, so that they are told from a job's own codes.
 GAVE_UP = 124

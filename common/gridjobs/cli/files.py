@@ -6,8 +6,8 @@ import logging
 import os
 import sys
 
+from gridjobs.model import Size
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.units import Size
 
 MAX_FILE_BYTES = 16 * 2**20
 _WINDOWS = "windows-1252"

@@ -17,10 +17,8 @@ from gridjobs.cli.files import read_text
 from gridjobs.cli.flags import Words, flag
 from gridjobs.cli.pairs import nested, pairs
 from gridjobs.cli.sheet import read_sheet
-from gridjobs.model.array import parse_indices
+from gridjobs.model import MAX_SCRIPT_BYTES, JobSpec, parse_indices
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.values import MAX_SCRIPT_BYTES
 
 _AS_THEY_ARE = (
     *("setup", "name", "workdir", "image", "cpus", "memory", "gpus", "gpu_type", "disk", "tasks", "nodes"),

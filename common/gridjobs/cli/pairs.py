@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gridjobs.cli.files import read_text
+from gridjobs.model import merge
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import merge
 
 
 def pairs(flag: str, words: Iterable[str] | None) -> dict[str, str]:

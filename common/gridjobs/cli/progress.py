@@ -15,8 +15,7 @@ from gridjobs.cli.tables import brief_json, run_time, state_of
 from gridjobs.cli.terminal import Terminal, plain
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import JobState, JobStatus
+from gridjobs.model import JobHandle, JobState, JobStatus
 
 _MOST_ROWS = 8
 

@@ -13,15 +13,14 @@ from gridjobs.cli.flags import Json, Owning, Placing, Quiet
 from gridjobs.cli.job import JobFlags
 from gridjobs.cli.progress import Progress
 from gridjobs.cli.terminal import Terminal, plain
-from gridjobs.concurrency.tasks import finish
+from gridjobs.concurrency import finish
 from gridjobs.launch.function import value_of
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
 from gridjobs.lifecycle.steps import Done
+from gridjobs.model import JobSpec, JobState
 from gridjobs.model.errors import InvalidSettings, InvalidSpec, Rejected, Unsupported
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState
 from gridjobs.placement import planner
 
 

@@ -11,8 +11,7 @@ from rich.text import Text
 
 from gridjobs.cli.terminal import new_table, plain
 from gridjobs.lifecycle.wording import happened, mend, usage_summary
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
-from gridjobs.model.units import format_seconds
+from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, format_seconds
 
 _STYLES = {
     JobState.QUEUED: "yellow",

@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
+from gridjobs.model import ElementStatus, JobHandle, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import JobNotFound
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import ElementStatus, JobStatus
 
 
 def split(spec: JobSpec, size: int | None, weigh: Callable[[int], int] | None = None, most: int = 0) -> list[JobSpec]:

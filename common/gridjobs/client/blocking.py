@@ -10,9 +10,8 @@ from gridjobs.backend import registry
 from gridjobs.client.cluster import Cluster, connect
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.targets import client_of, url_of
-from gridjobs.concurrency.loop import block_on
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.spec import JobSpec
+from gridjobs.concurrency import block_on
+from gridjobs.model import JobHandle, JobSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")

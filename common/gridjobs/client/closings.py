@@ -12,12 +12,10 @@ from weakref import WeakKeyDictionary
 
 from gridjobs.client import arrays
 from gridjobs.client.session import Session
-from gridjobs.concurrency.backoff import Backoff
+from gridjobs.concurrency import Backoff
 from gridjobs.launch.closing import Closing, opening_line, read_closing
 from gridjobs.launch.result import MARK, TAIL_BYTES, read_result
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.status import Cause, ElementStatus, JobState
-from gridjobs.model.units import format_seconds
+from gridjobs.model import Cause, ElementStatus, JobHandle, JobRef, JobState, format_seconds
 
 CUT = "its script was cut off on the way to the cluster, and none of it ran"
 # By how much a cluster's clock may be behind ours.

@@ -14,21 +14,25 @@ from decimal import Decimal, InvalidOperation
 from signal import Signals
 from typing import Any, Self
 
-from gridjobs.backend import Control, registry
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Control, Settings, registry
 from gridjobs.client import output, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.submitter import Order
 from gridjobs.client.targets import settings_for
-from gridjobs.concurrency.backoff import Backoff
-from gridjobs.model.capacity import Capacity, Estimate
+from gridjobs.concurrency import Backoff
+from gridjobs.model import (
+    COMMON_FILTERS,
+    Capacity,
+    Estimate,
+    JobFilter,
+    JobHandle,
+    JobSpec,
+    JobState,
+    JobStatus,
+    parse_seconds,
+    token_of,
+)
 from gridjobs.model.errors import GridError, InvalidSpec, NoRoom
-from gridjobs.model.filters import COMMON_FILTERS, JobFilter
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.identity import token_of
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState, JobStatus
-from gridjobs.model.units import parse_seconds
 
 log = logging.getLogger(__name__)
 Until = JobState | str | Iterable[JobState | str] | None

@@ -7,17 +7,14 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Self
 
-from gridjobs.backend import Backend, Submission, registry
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Backend, Settings, Submission, registry
 from gridjobs.client import arrays, masking, output, submitter
 from gridjobs.client.session import Session
 from gridjobs.client.submitter import Order
 from gridjobs.client.updates import Statuses
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
+from gridjobs.model import JobHandle, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobStatus
 
 
 class ClusterClient:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.spec import JobSpec
+from gridjobs.model import JobHandle, JobSpec
 
 # Masking a shorter value would garble the log and hide nothing.
 _SHORTEST_SECRET = 4

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field, replace
 from gridjobs.client import arrays, closings
 from gridjobs.client.session import Session
 from gridjobs.client.updates import Updates
-from gridjobs.concurrency.tasks import each, spawn
+from gridjobs.concurrency import each, spawn
 from gridjobs.launch.result import MARK, TAIL_BYTES, without_result
+from gridjobs.model import Cause, ElementStatus, JobHandle, JobState, JobStatus, PlainJson
 from gridjobs.model.errors import GridError
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, PlainJson
 
 log = logging.getLogger(__name__)
 # A longer line is passed on in pieces, so that memory stays flat. It must hold the line with the largest result.

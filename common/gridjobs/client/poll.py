@@ -10,12 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gridjobs.backend import Backend
-from gridjobs.concurrency.backoff import Backoff
-from gridjobs.concurrency.tasks import first_of, forever, spawn
+from gridjobs.concurrency import Backoff, first_of, forever, spawn
+from gridjobs.model import JobRef, JobState, JobStatus, format_seconds
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import JobState, JobStatus
-from gridjobs.model.units import format_seconds
 
 Poll = Callable[[Sequence[JobRef]], Awaitable[Mapping[JobRef, JobStatus | GridError]]]
 log = logging.getLogger(__name__)

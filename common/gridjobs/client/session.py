@@ -10,15 +10,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from gridjobs.backend import Backend, Found, Submission
+from gridjobs.backend import Backend, Found, Settings, Submission
 from gridjobs.backend.registry import create_backend
-from gridjobs.backend.settings import Settings
 from gridjobs.client.poll import Watcher
-from gridjobs.concurrency.backoff import Backoff
-from gridjobs.concurrency.tasks import Batcher
+from gridjobs.concurrency import Backoff, Batcher
+from gridjobs.model import JobRef, JobStatus
 from gridjobs.model.errors import AuthError, GridError, NoRoom, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import JobStatus
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

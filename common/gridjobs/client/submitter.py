@@ -15,14 +15,11 @@ from gridjobs.backend import Backend, Found, Submission, registry
 from gridjobs.client import arrays, masking
 from gridjobs.client.session import Session
 from gridjobs.client.sharing.holds import Owner, holding
-from gridjobs.concurrency.tasks import each, finish
+from gridjobs.concurrency import each, finish
 from gridjobs.launch.function import steady
 from gridjobs.launch.script import row_bytes
+from gridjobs.model import JobHandle, JobRef, JobSpec, fingerprint_of, merge, suggest, token_of
 from gridjobs.model.errors import AuthError, GridError, InvalidSpec, Rejected, Unavailable, Unsupported
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.identity import fingerprint_of, token_of
-from gridjobs.model.spec import JobSpec, merge
-from gridjobs.model.validation import suggest
 
 MAX_KEY_LENGTH = 4096
 _CREATES_AT_ONCE = 8

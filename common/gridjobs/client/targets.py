@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
 from urllib.parse import unquote, urlsplit
 
+from gridjobs.backend import Settings
 from gridjobs.backend.registry import model_for
-from gridjobs.backend.settings import Settings
 from gridjobs.client.inner import ClusterClient
 from gridjobs.model.errors import InvalidSettings
 

@@ -11,9 +11,8 @@ from typing import NamedTuple, Self
 from gridjobs.client import arrays
 from gridjobs.client.poll import Subscription
 from gridjobs.client.session import Session
+from gridjobs.model import JobHandle, JobStatus
 from gridjobs.model.errors import GridError, JobNotFound, Unavailable
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import JobStatus
 
 log = logging.getLogger(__name__)
 

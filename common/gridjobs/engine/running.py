@@ -12,9 +12,7 @@ from gridjobs.client.targets import (
     stored_settings,
     url_of,
 )
-from gridjobs.concurrency.backoff import Backoff
-from gridjobs.concurrency.loop import block_on, on_shared_loop
-from gridjobs.concurrency.tasks import Batcher, each, finish, first_of, forever, spawn
+from gridjobs.concurrency import Backoff, Batcher, block_on, each, finish, first_of, forever, on_shared_loop, spawn
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import JobEntry, MemoryStore, Record, Store, Turn, check_version, now
 from gridjobs.lifecycle.report import Reporter

@@ -16,8 +16,7 @@ from shlex import quote
 from typing import Any
 
 from gridjobs.launch.result import MARK, MAX_RESULT_BYTES, decode_result
-from gridjobs.model.identity import digest
-from gridjobs.model.spec import JobSpec
+from gridjobs.model import JobSpec, digest
 
 # Reading a larger output once more would take a noticeable part of the job's time.
 MAX_CHECKSUM_BYTES = 256 * 2**20

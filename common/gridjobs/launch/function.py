@@ -16,10 +16,8 @@ from typing import Any
 
 from gridjobs.launch.result import MAX_RESULT_BYTES
 from gridjobs.launch.script import quote_path
+from gridjobs.model import PROGRAM_FIELDS, JobSpec, Outcome, suggest
 from gridjobs.model.errors import InvalidSpec, JobFailed
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.spec import PROGRAM_FIELDS, JobSpec
-from gridjobs.model.validation import suggest
 
 MAX_ARGUMENT_BYTES = 2**20
 MAX_MODULE_BYTES = 2**20

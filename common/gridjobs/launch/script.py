@@ -14,8 +14,8 @@ from shlex import join, quote
 from gridjobs.backend import Submission
 from gridjobs.launch import closing, seal
 from gridjobs.launch.variables import check_variables
+from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
 
 # sysexits' EX_TEMPFAIL: the job has saved its work and wants to be run again.
 CONTINUE_CODE = 75

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
 
 # bash passes these on with values of its own, or not at all.
 _LOST = re.compile(

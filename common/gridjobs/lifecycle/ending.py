@@ -9,17 +9,15 @@ from typing import Any
 
 from gridjobs.client import closings, output
 from gridjobs.client.sharing import holds
-from gridjobs.concurrency.tasks import each, first_of
+from gridjobs.concurrency import each, first_of
 from gridjobs.lifecycle import outputs, retry, verdict
 from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.starting import next_cluster
 from gridjobs.lifecycle.task import Task
 from gridjobs.lifecycle.wording import happened, usage_summary
-from gridjobs.model.array import format_indices
+from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, format_indices, token_of
 from gridjobs.model.errors import AuthError, GridError, Unavailable
-from gridjobs.model.identity import token_of
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
 
 _RETRY_SECONDS = 30
 _RELEASE_SECONDS = 15

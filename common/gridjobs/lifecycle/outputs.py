@@ -16,11 +16,10 @@ from gridjobs.client.session import Session
 from gridjobs.client.sharing import deliveries, holds
 from gridjobs.client.sharing.declared import is_named_like_a_file, sha256_of
 from gridjobs.client.sharing.deliveries import Delivery
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.launch.closing import Closing, Stamp
+from gridjobs.model import JobSpec, JobState, JobStatus
 from gridjobs.model.errors import Rejected
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState, JobStatus
 from gridjobs.transport.hosts import Host, staging
 
 _REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))

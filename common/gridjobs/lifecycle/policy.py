@@ -10,9 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator
 
 from gridjobs.client.submitter import check_key
-from gridjobs.model.spec import Count, JobSpec, Word
-from gridjobs.model.units import DurationField, SecondsField, Size, SizeField, parse_size
-from gridjobs.model.validation import Checked
+from gridjobs.model import Checked, Count, DurationField, JobSpec, SecondsField, Size, SizeField, Word, parse_size
 from gridjobs.placement.planner import MAX_REPLICAS
 from gridjobs.placement.strategies import UserStrategy, check_strategy
 

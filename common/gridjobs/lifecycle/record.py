@@ -10,11 +10,9 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gridjobs.concurrency.tasks import Batcher
-from gridjobs.model.array import parse_indices
+from gridjobs.concurrency import Batcher
+from gridjobs.model import JobHandle, JobStatus, parse_indices
 from gridjobs.model.errors import GridError
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import JobStatus
 from gridjobs.placement.plan import Plan
 
 VERSION = 2

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from gridjobs.client.masking import Mask
 from gridjobs.launch.function import traceback_in
-from gridjobs.model.status import ElementStatus, JobStatus
+from gridjobs.model import ElementStatus, JobStatus
 
 E = TypeVar("E", bound=ElementStatus)
 

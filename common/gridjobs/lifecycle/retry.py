@@ -10,9 +10,7 @@ from typing import Any
 from gridjobs.launch.script import CONTINUE_CODE
 from gridjobs.lifecycle.policy import Resubmit, RunOptions
 from gridjobs.lifecycle.record import JobEntry
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import Cause, ElementStatus, JobState
-from gridjobs.model.units import Size, format_duration
+from gridjobs.model import Cause, ElementStatus, JobSpec, JobState, Size, format_duration
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,15 @@ from datetime import timedelta
 
 from gridjobs.client import arrays, submitter
 from gridjobs.client.inner import ClusterClient
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.lifecycle import ending, starting, stopping, verdict, webhook
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import VERSION, JobEntry, Ledger, MemoryStore, Record, Store, Turn, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done, News, Wait, Watched
 from gridjobs.lifecycle.task import Task
+from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus, Outcome
 from gridjobs.model.errors import GridError, InvalidSpec
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState, JobStatus
 
 _NEED_AN_OWNER = ("timeout", "queue_timeout", "resubmit", "checkpoint", "webhook")
 _PATIENCE = 10

@@ -10,8 +10,7 @@ from gridjobs.backend import registry
 from gridjobs.client import output
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.targets import Clusters, opened
-from gridjobs.concurrency.loop import block_on
-from gridjobs.concurrency.tasks import finish
+from gridjobs.concurrency import block_on, finish
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import MemoryStore, Store
 from gridjobs.lifecycle.report import Reporter
@@ -19,10 +18,7 @@ from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.steps import Done, Wait, Watched
 from gridjobs.lifecycle.verdict import explain
 from gridjobs.lifecycle.waiting import Reconnect, watch
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobStatus
+from gridjobs.model import JobHandle, JobSpec, JobStatus, Outcome
 
 
 async def drive(

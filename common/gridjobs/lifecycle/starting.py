@@ -8,16 +8,14 @@ from collections import Counter
 from datetime import timedelta
 
 from gridjobs.client import submitter
-from gridjobs.concurrency.backoff import Backoff
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import Backoff, each
 from gridjobs.lifecycle import outputs
 from gridjobs.lifecycle.record import JobEntry, Ledger, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.stopping import never_made
 from gridjobs.lifecycle.task import Task
-from gridjobs.model.array import format_indices
+from gridjobs.model import Cause, JobState, JobStatus, format_indices
 from gridjobs.model.errors import AuthError, GridError, InvalidSpec, NoRoom, Unavailable, Unsupported
-from gridjobs.model.status import Cause, JobState, JobStatus
 from gridjobs.placement.plan import Candidate, Plan
 from gridjobs.placement.planner import make_plan
 

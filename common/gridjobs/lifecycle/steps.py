@@ -8,10 +8,8 @@ from datetime import datetime
 from typing import Any, Self
 
 from gridjobs.lifecycle.record import check_version
+from gridjobs.model import JobHandle, JobState, JobStatus, Outcome, PlainJson
 from gridjobs.model.errors import JobFailed
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.status import JobState, JobStatus, PlainJson
 
 VERSION = 1
 

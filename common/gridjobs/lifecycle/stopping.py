@@ -8,13 +8,11 @@ from datetime import timedelta
 
 from gridjobs.client import submitter
 from gridjobs.client.inner import ClusterClient
-from gridjobs.concurrency.tasks import each, first_of
+from gridjobs.concurrency import each, first_of
 from gridjobs.lifecycle.record import JobEntry, Ledger, Record, Stop, Store, now
 from gridjobs.lifecycle.report import Reporter
+from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus
 from gridjobs.model.errors import GridError
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState, JobStatus
 
 # How long a cancelled job is waited for. Some clusters hand the request to a provider, who may never act on it.
 STOP_GRACE = timedelta(minutes=5)

@@ -15,11 +15,8 @@ from gridjobs.client.sharing.holds import Owner
 from gridjobs.launch.function import call_in, steady
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Ending, JobEntry, Record, Turn, now
-from gridjobs.model.array import format_indices
+from gridjobs.model import JobSpec, digest, fingerprint_of, format_indices, parse_duration, parse_size, token_of
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
-from gridjobs.model.identity import digest, fingerprint_of, token_of
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.units import parse_duration, parse_size
 from gridjobs.placement.planner import specs_by_cluster
 
 # Each element that is started in turn has its own entry in the record, which is saved whole.

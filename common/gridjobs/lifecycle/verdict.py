@@ -13,10 +13,7 @@ from gridjobs.lifecycle.record import JobEntry, Record
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done
 from gridjobs.lifecycle.wording import happened, mend
-from gridjobs.model.array import format_indices
-from gridjobs.model.outcome import Outcome
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
-from gridjobs.model.units import format_seconds
+from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, Outcome, format_indices, format_seconds
 
 LAST_LINES = 20
 Units = dict[int | None, tuple[JobEntry, ElementStatus]]

@@ -12,14 +12,13 @@ from datetime import datetime
 from gridjobs.client import output
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.updates import Updates
-from gridjobs.concurrency.tasks import each, finish, first_of, forever, spawn
+from gridjobs.concurrency import each, finish, first_of, forever, spawn
 from gridjobs.lifecycle.record import MemoryStore, Store, check_version, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import News, Wait, Watched
 from gridjobs.lifecycle.wording import happened
+from gridjobs.model import JobState, JobStatus, PlainJson, Size
 from gridjobs.model.errors import AuthError, GridError
-from gridjobs.model.status import JobState, JobStatus, PlainJson
-from gridjobs.model.units import Size
 
 Reconnect = Callable[[str], Awaitable[ClusterClient]]
 _VERSION = 1

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from gridjobs.client import output
 from gridjobs.client.inner import ClusterClient
-from gridjobs.concurrency.backoff import Backoff
+from gridjobs.concurrency import Backoff
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.verdict import LAST_LINES, Replica
 from gridjobs.lifecycle.wording import happened

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
-from gridjobs.model.units import Size, format_seconds
+from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, Size, format_seconds
 
 _HAPPENED = {
     Cause.SIGNAL: "was killed by a signal",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gridjobs.model.status import PlainJson
+from gridjobs.model import PlainJson
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,16 +7,13 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Settings
 from gridjobs.client import submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.targets import Clusters, opened
-from gridjobs.concurrency.tasks import each
-from gridjobs.model.capacity import Pool
+from gridjobs.concurrency import each
+from gridjobs.model import JobSpec, Pool, parse_seconds, suggest
 from gridjobs.model.errors import AuthError, GridError, InvalidSpec, Rejected, Unavailable
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.units import parse_seconds
-from gridjobs.model.validation import suggest
 from gridjobs.placement.plan import Candidate, Plan
 from gridjobs.placement.probe import Probe
 from gridjobs.placement.strategies import UserStrategy, check_strategy, share_out

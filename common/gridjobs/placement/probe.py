@@ -11,11 +11,9 @@ from datetime import UTC, datetime
 
 from gridjobs.client import submitter
 from gridjobs.client.session import Session
-from gridjobs.concurrency.tasks import spawn
-from gridjobs.model.capacity import Capacity, Pool
+from gridjobs.concurrency import spawn
+from gridjobs.model import Capacity, JobSpec, Pool, format_seconds
 from gridjobs.model.errors import GridError, Unavailable, Unsupported
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.units import format_seconds
 
 log = logging.getLogger(__name__)
 _FRESH_SECONDS = 5

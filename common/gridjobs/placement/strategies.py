@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
+from gridjobs.model import digest, suggest
 from gridjobs.model.errors import InvalidSpec, Rejected
-from gridjobs.model.identity import digest
-from gridjobs.model.validation import suggest
 from gridjobs.placement.plan import Candidate
 
 UserStrategy = Callable[[Sequence[Candidate], int], Mapping[str, int]]

@@ -24,11 +24,8 @@ from gridjobs.backend import Backend
 from gridjobs.client.blocking import BlockingCluster
 from gridjobs.client.targets import client_of
 from gridjobs.launch.result import MARK
+from gridjobs.model import Cause, JobHandle, JobRef, JobSpec, JobState, JobStatus, token_of
 from gridjobs.model.errors import AuthError, InvalidSpec, JobNotFound, Rejected, Unavailable, Unsupported
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.identity import token_of
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import Cause, JobState, JobStatus
 
 HOSTILE = "a b; $(echo no) `echo no` 'single' \"double\" \\ % %j * # & é 雪"
 _FIELD_SAMPLES: dict[str, dict[str, Any]] = {

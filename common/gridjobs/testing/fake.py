@@ -10,17 +10,12 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from gridjobs.backend import Backend, Capabilities, Check, Chunk, Control, Found, Submission
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Backend, Capabilities, Check, Chunk, Control, Found, Settings, Submission
 from gridjobs.client import targets
 from gridjobs.client.blocking import BlockingCluster
 from gridjobs.client.cluster import Cluster
-from gridjobs.model.capacity import Capacity, Pool
+from gridjobs.model import Capacity, Cause, ElementStatus, JobFilter, JobRef, JobSpec, JobState, JobStatus, Pool
 from gridjobs.model.errors import GridError
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
 
 _fakes: dict[str, FakeCluster] = {}
 _numbers = itertools.count(1)

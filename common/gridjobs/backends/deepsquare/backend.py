@@ -23,12 +23,8 @@ from gridjobs.backends.deepsquare.statuses import status_of
 from gridjobs.backends.deepsquare.topups import TopUps
 from gridjobs.backends.deepsquare.wallet import Call, Receipt, Wallet
 from gridjobs.launch.closing import opening_line
-from gridjobs.model.capacity import Capacity, Estimate
+from gridjobs.model import Capacity, Estimate, JobFilter, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import GridError, InvalidSpec, JobNotFound, Rejected, Unavailable
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobStatus
 from gridjobs.transport.http.client import HttpClient
 
 log = logging.getLogger(__name__)

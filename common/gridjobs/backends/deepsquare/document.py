@@ -17,11 +17,8 @@ from gridjobs.backend import Submission
 from gridjobs.backends.deepsquare.abi import Resources
 from gridjobs.launch.closing import opening_line
 from gridjobs.launch.script import Stage, job_script
+from gridjobs.model import JobSpec, Size, as_source, as_variables, validated
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.units import Size
-from gridjobs.model.validation import validated
-from gridjobs.model.values import as_source, as_variables
 
 MAX_DOCUMENT_BYTES = 512 * 1024
 # The provider passes a step's command on quoted, as part of one argument.

@@ -12,10 +12,9 @@ from gridjobs.backends.deepsquare import abi
 from gridjobs.backends.deepsquare.abi import ChainJob
 from gridjobs.backends.deepsquare.node import Node, Read, Reverted, required
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
-from gridjobs.concurrency.tasks import Batcher
+from gridjobs.concurrency import Batcher
+from gridjobs.model import JobRef, split_job_name
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
 
 _PAGE = 100
 # How far this host's clock may be ahead of the chain's.

@@ -19,7 +19,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from gridjobs.backend import Chunk
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
 from gridjobs.backends.deepsquare.wallet import Wallet
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.concurrency import spawn
 from gridjobs.launch.result import MARK
 from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavailable
 

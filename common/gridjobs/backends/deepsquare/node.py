@@ -14,7 +14,7 @@ from web3.types import RPCEndpoint, RPCResponse
 
 from gridjobs.backends.deepsquare.abi import Signature, explain_revert
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
-from gridjobs.concurrency.backoff import Backoff
+from gridjobs.concurrency import Backoff
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 from gridjobs.transport.http.client import HttpClient, read_json
 

@@ -11,9 +11,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from gridjobs.backends.deepsquare.credits import Credits
-from gridjobs.model.units import DurationField
-from gridjobs.model.validation import Checked
-from gridjobs.model.values import as_word
+from gridjobs.model import Checked, DurationField, as_word
 
 _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,

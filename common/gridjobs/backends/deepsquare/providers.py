@@ -13,7 +13,7 @@ from gridjobs.backends.deepsquare.credits import from_wei
 from gridjobs.backends.deepsquare.ledger import Ledger
 from gridjobs.backends.deepsquare.node import Read, Reverted, required, to_bytes
 from gridjobs.backends.deepsquare.options import Options
-from gridjobs.model.capacity import Pool
+from gridjobs.model import Pool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,8 @@ from gridjobs.backends.deepsquare.credits import show, to_wei
 from gridjobs.backends.deepsquare.ledger import format_id
 from gridjobs.backends.deepsquare.options import Options
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
+from gridjobs.model import FINGERPRINT_LENGTH, TOKEN_LENGTH, JobRef, job_name
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import FINGERPRINT_LENGTH, TOKEN_LENGTH, job_name
 
 _NAME_BYTES = 32
 # What DeepSquare's own command line sends for every job.

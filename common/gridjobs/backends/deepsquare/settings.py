@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, SecretStr, field_validator
 
 from gridjobs.backends.deepsquare.credits import Credits
-from gridjobs.model.units import SecondsField
+from gridjobs.model import SecondsField
 from gridjobs.transport.http.client import HttpSettings
 
 _CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141

@@ -8,9 +8,7 @@ from typing import NamedTuple
 from gridjobs.backends.deepsquare.abi import ChainJob, Phase, phase_name
 from gridjobs.backends.deepsquare.credits import from_wei, show
 from gridjobs.launch.script import TIME_LIMIT_CODE
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, JobState, JobStatus, Usage
+from gridjobs.model import Cause, JobHandle, JobState, JobStatus, Usage, split_job_name
 
 # What Slurm stores for a job that ran out of memory.
 _OUT_OF_MEMORY = 253

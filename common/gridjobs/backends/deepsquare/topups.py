@@ -16,8 +16,8 @@ from gridjobs.backends.deepsquare.options import Options
 from gridjobs.backends.deepsquare.providers import Providers
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
 from gridjobs.backends.deepsquare.wallet import Call, Wallet
+from gridjobs.model import JobRef
 from gridjobs.model.errors import Rejected, Unavailable
-from gridjobs.model.handle import JobRef
 
 log = logging.getLogger(__name__)
 _SOON = timedelta(minutes=1)

@@ -27,9 +27,9 @@ from gridjobs.backends.deepsquare.credits import show
 from gridjobs.backends.deepsquare.ledger import Ledger
 from gridjobs.backends.deepsquare.node import NodeError, Read, required
 from gridjobs.backends.deepsquare.settings import DeepSquareSettings
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.concurrency import spawn
+from gridjobs.model import format_seconds
 from gridjobs.model.errors import AuthError, GridError, Rejected, Unavailable
-from gridjobs.model.units import format_seconds
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -17,13 +17,10 @@ from gridjobs.backends.google_batch.poll import Poller, awaits_tasks, created, l
 from gridjobs.backends.google_batch.render import MAX_TASKS, render_job
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
 from gridjobs.backends.google_batch.status import has_ended, id_of, is_sealed, ref_of, state_name, status_of
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.launch.script import CONTAINER_CODES
+from gridjobs.model import JobFilter, JobRef, JobSpec, JobStatus, merge
 from gridjobs.model.errors import AuthError, GridError, JobNotFound, Rejected, Unavailable, Unsupported
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec, merge
-from gridjobs.model.status import JobStatus
 
 _RESOURCES = {"cpus", "memory", "disk", "gpus", "gpu_type", "tasks", "nodes", "time_limit", "spot"}
 _KEYS_IN_A_FILTER = 20

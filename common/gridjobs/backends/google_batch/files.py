@@ -9,9 +9,8 @@ from shlex import quote
 from typing import Any
 
 from gridjobs.launch.script import quote_path
+from gridjobs.model import JobSpec, digest
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.identity import digest
-from gridjobs.model.spec import JobSpec
 
 # A task's exit code is all that Batch reports, so this one, which no convention uses, stands for a failed copy.
 STAGING_CODE = 219

@@ -16,7 +16,7 @@ from google.protobuf import json_format
 
 from gridjobs.backends.google_batch.client import Client
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.concurrency import spawn
 from gridjobs.launch.result import MARK
 
 # An entry's place in the log: its time in nanoseconds, then its id.

@@ -15,9 +15,8 @@ from gridjobs.backend import Chunk
 from gridjobs.backends.google_batch.client import Client
 from gridjobs.backends.google_batch.log_queries import Kind, Line, LogQueries, Place, Query
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
+from gridjobs.model import ElementStatus, JobRef, JobStatus
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import ElementStatus, JobStatus
 
 _BEGINNING: Place = (0, "")
 _END: Place = (2**63, "")

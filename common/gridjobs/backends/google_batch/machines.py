@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from gridjobs.backends.google_batch.options import Options
-from gridjobs.model.capacity import same_card
+from gridjobs.model import JobSpec, merge, same_card
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec, merge
 
 _CARDS = (
     *(f"nvidia-tesla-{card}" for card in ("t4", "p4", "p100", "v100", "a100")),

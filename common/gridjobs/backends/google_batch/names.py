@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Mapping
 
 from gridjobs.backend import Submission
-from gridjobs.model.identity import digest, job_name, slug
+from gridjobs.model import digest, job_name, slug
 
 KEY_LABEL = "gridjobs-key"
 SPEC_LABEL = "gridjobs-spec"

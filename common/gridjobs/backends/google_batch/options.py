@@ -11,9 +11,7 @@ from google.protobuf import json_format
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from gridjobs.backends.google_batch.names import JOB_ID
-from gridjobs.model.spec import Word
-from gridjobs.model.validation import Checked
-from gridjobs.model.values import as_source, as_variables
+from gridjobs.model import Checked, Word, as_source, as_variables
 
 SECRET_VERSION = re.compile(r"projects/[^/\s]+/secrets/[^/\s]+/versions/[^/\s]+")
 Source = Annotated[str, PlainValidator(as_source)]

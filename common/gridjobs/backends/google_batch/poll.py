@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from gridjobs.backends.google_batch import names
 from gridjobs.backends.google_batch.client import Client
 from gridjobs.backends.google_batch.status import LIVE_STATES, code_in_prose, has_ended, id_of, state_name
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
+from gridjobs.model import JobRef
 from gridjobs.model.errors import Rejected
-from gridjobs.model.handle import JobRef
 
 log = logging.getLogger(__name__)
 _LIVE = "(" + " OR ".join(f'status.state="{state}"' for state in LIVE_STATES) + ")"

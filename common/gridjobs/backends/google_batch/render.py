@@ -16,9 +16,8 @@ from gridjobs.backends.google_batch import files, names
 from gridjobs.backends.google_batch.machines import allocation_policy
 from gridjobs.backends.google_batch.options import SECRET_VERSION, Options
 from gridjobs.launch.script import Stage, job_script
+from gridjobs.model import MAX_VALUE_BYTES, JobSpec, merge
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec, merge
-from gridjobs.model.values import MAX_VALUE_BYTES
 
 MAX_TASKS = 100_000
 _MAX_PARALLEL = 5_000

@@ -7,8 +7,8 @@ from typing import ClassVar, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from gridjobs.backend.settings import Settings
-from gridjobs.model.units import SecondsField
+from gridjobs.backend import Settings
+from gridjobs.model import SecondsField
 
 _PLACE = re.compile(r"[a-z0-9][a-z0-9-]*/[a-z][a-z0-9-]*")
 _ENDPOINT = re.compile(r"(?:[A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(?::\d{1,5})?")

@@ -14,8 +14,7 @@ from google.cloud import batch_v1
 from gridjobs.backends.google_batch import names
 from gridjobs.backends.google_batch.files import STAGING_CODE
 from gridjobs.launch.closing import cut_line
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, Usage
+from gridjobs.model import Cause, ElementStatus, JobHandle, JobRef, JobState, JobStatus, Usage
 
 LIVE_STATES = ("QUEUED", "SCHEDULED", "RUNNING", "CANCELLATION_IN_PROGRESS", "DELETION_IN_PROGRESS")
 _ENDS = {"SUCCEEDED": JobState.SUCCEEDED, "FAILED": JobState.FAILED, "CANCELLED": JobState.CANCELLED}

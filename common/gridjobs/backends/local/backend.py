@@ -23,12 +23,8 @@ from gridjobs.backends.local.records import PLAIN, QUEUED, RUNNING, SUSPENDED, D
 from gridjobs.backends.local.settings import STATE_VARIABLE, LocalSettings
 from gridjobs.backends.local.store import ACTIVE, Layout, NoDispatcher, Store, UnusableState
 from gridjobs.launch import seal
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, JobFilter, JobRef, JobStatus, Size
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec, JobNotFound, Rejected, Unavailable
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import JobStatus
-from gridjobs.model.units import Size
 from gridjobs.transport.hosts import Host, LocalHost, staging
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ import psutil
 
 from gridjobs.backends.local.records import Share
 from gridjobs.backends.local.settings import STATE_VARIABLE, LocalSettings
-from gridjobs.model.capacity import Pool
+from gridjobs.model import Pool
 
 # By name, since no list of what to leave out could know every credential.
 _PASSED_ON = re.compile(

@@ -12,8 +12,7 @@ from typing import Any
 from gridjobs.backends.local import disk
 from gridjobs.backends.local.records import PLAIN, QUEUED, RUNNING, SUSPENDED, Definition
 from gridjobs.backends.local.store import Layout
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus, Usage
+from gridjobs.model import Cause, ElementStatus, JobHandle, JobRef, JobState, JobStatus, Usage
 
 
 def _moment(seconds: float | None) -> datetime | None:

@@ -12,9 +12,8 @@ from urllib.parse import unquote
 import platformdirs
 from pydantic import Field, model_validator
 
-from gridjobs.backend.settings import Settings
-from gridjobs.model.identity import digest
-from gridjobs.model.units import SecondsField, SizeField
+from gridjobs.backend import Settings
+from gridjobs.model import SecondsField, SizeField, digest
 
 STATE_VARIABLE = "GRIDJOBS_LOCAL_STATE"
 

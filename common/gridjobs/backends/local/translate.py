@@ -13,9 +13,8 @@ from gridjobs.backends.local.records import Definition, Share
 from gridjobs.backends.local.settings import LocalSettings
 from gridjobs.backends.local.store import Layout
 from gridjobs.launch.script import Stage, job_script
+from gridjobs.model import JobSpec, Size
 from gridjobs.model.errors import InvalidSpec, Rejected
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.units import Size
 
 # What only a cluster can honour, and `lenient` passes over.
 CLUSTER_FIELDS = ("image", "disk", "nodes", "partition", "account", "spot")

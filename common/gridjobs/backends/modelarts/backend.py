@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 import httpx
 
@@ -20,11 +19,8 @@ from gridjobs.families.web.replies import Row, asking, count, created_id, dig, e
 from gridjobs.families.web.shell import explained, has_seal
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
-from gridjobs.model.capacity import Capacity, Pool
+from gridjobs.model import Capacity, Cause, JobRef, JobState, JobStatus, Pool, split_job_name
 from gridjobs.model.errors import Rejected, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, JobState, JobStatus
 from gridjobs.transport.http.client import HttpClient, error_for, segment
 
 _STATES = {
@@ -96,6 +92,7 @@ class ModelArtsBackend(PodBackend[ModelArtsSettings]):
             settings,
             base_url=f"{settings.base_url}/v2/{segment(settings.project_id)}",
             sign_in=self._sign_in,
+            read=_read,
             auth=Signer(settings.access_key, settings.secret_key.get_secret_value().strip()),
         )
         self._logs = WholeLogs(self._log)
@@ -104,10 +101,6 @@ class ModelArtsBackend(PodBackend[ModelArtsSettings]):
         token = self.settings.security_token
         temporary = {"X-Security-Token": token.get_secret_value().strip()} if token else {}
         return {"Content-Type": "application/json", "X-Project-Id": self.settings.project_id, **temporary}
-
-    async def _call(self, method: str, path: str, **request: Any) -> Row:
-        reply: Row = await self._http.call(method, path, read=_read, **request)
-        return reply
 
     def render(self, job: Submission) -> Row:
         return request_for(job, self.settings.workspace)

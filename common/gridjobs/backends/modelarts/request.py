@@ -10,9 +10,8 @@ from gridjobs.backend import Submission
 from gridjobs.families.web.replies import Row
 from gridjobs.families.web.shell import limit_seconds, one_line, volcano_ranks
 from gridjobs.launch.script import Stage
+from gridjobs.model import Checked, JobSpec, merge
 from gridjobs.model.errors import InvalidSpec, Unsupported
-from gridjobs.model.spec import JobSpec, merge
-from gridjobs.model.validation import Checked
 
 # A dedicated pool has one kind of machine, and these flavours only count its cards.
 _POOL_FLAVORS = {1: "xlarge", 2: "2xlarge", 4: "4xlarge", 8: "8xlarge", 16: "16xlarge"}

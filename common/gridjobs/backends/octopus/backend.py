@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gridjobs.backend import SCRIPTED_FIELDS, Capabilities, Chunk, Submission
 from gridjobs.backends.octopus.request import flavor_of, request_for
@@ -15,10 +15,8 @@ from gridjobs.families.web.many_requests import offers
 from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, refusal, signed_in
 from gridjobs.families.web.shell import explained, has_seal
 from gridjobs.launch.result import TAIL_BYTES
+from gridjobs.model import Cause, JobRef, JobState, JobStatus, split_job_name
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, JobState, JobStatus
 from gridjobs.transport.http.client import HttpClient, error_for, segment
 
 if TYPE_CHECKING:
@@ -86,7 +84,7 @@ class OctopusBackend(PodBackend[OctopusSettings]):
     def __init__(self, settings: OctopusSettings) -> None:
         super().__init__(settings)
         base_url = settings.base_url + settings.api_prefix.rstrip("/")
-        self._http = HttpClient(settings, base_url=base_url, sign_in=self._sign_in)
+        self._http = HttpClient(settings, base_url=base_url, sign_in=self._sign_in, read=_read)
 
     async def _sign_in(self) -> Mapping[str, str]:
         settings = self.settings
@@ -97,10 +95,6 @@ class OctopusBackend(PodBackend[OctopusSettings]):
             raise AuthError(f"{settings.url} gave {settings.user} no token")
         space = {"Octopus-Space-Id": settings.workspace} if settings.workspace else {}
         return {"Authorization": f"Bearer {reply['token']}", **space}
-
-    async def _call(self, method: str, path: str, **request: Any) -> Row:
-        reply: Row = await self._http.call(method, path, read=_read, **request)
-        return reply
 
     def render(self, job: Submission) -> Row:
         return request_for(job)

@@ -10,9 +10,8 @@ from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.replies import Row, number
 from gridjobs.families.web.shell import limit_seconds, one_line, volcano_ranks
 from gridjobs.launch.script import Stage
-from gridjobs.model.capacity import Pool
+from gridjobs.model import Checked, Pool
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.validation import Checked
 
 _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)(m|[kMGTP]|[KMGTP]i)?", re.ASCII)
 # A site names its own resources; whatever is not one of these is taken for a card.

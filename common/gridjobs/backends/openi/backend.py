@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gridjobs.backend import Capabilities, Chunk, Submission
 from gridjobs.backends.openi.request import CLUSTER, DEFAULT_SOURCE, request_for
@@ -13,12 +13,9 @@ from gridjobs.families.web.listed import ListedBackend, Page
 from gridjobs.families.web.logs import WholeLogs
 from gridjobs.families.web.many_requests import offers
 from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, number, refusal
-from gridjobs.model.capacity import Pool
+from gridjobs.model import Cause, JobRef, JobState, JobStatus, Pool, split_job_name
 from gridjobs.model.errors import GridError, NoRoom, Rejected, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, JobState, JobStatus
-from gridjobs.transport.http.client import HttpClient, error_for, segment
+from gridjobs.transport.http.client import HttpClient, error_for, read_json, segment
 
 if TYPE_CHECKING:
     import httpx
@@ -91,16 +88,12 @@ class OpenIBackend(ListedBackend[OpenISettings]):
 
     def __init__(self, settings: OpenISettings) -> None:
         super().__init__(settings)
-        self._http = HttpClient(settings, base_url=f"{settings.base_url}/api/v1", sign_in=self._sign_in)
+        self._http = HttpClient(settings, base_url=f"{settings.base_url}/api/v1", sign_in=self._sign_in, read=_read)
         self._repository = "/".join(map(segment, settings.repository.split("/")))
         self._logs = WholeLogs(self._log)
 
     async def _sign_in(self) -> Mapping[str, str]:
         return {"Authorization": f"Bearer {self.settings.token.get_secret_value().strip()}"}
-
-    async def _call(self, method: str, path: str, **request: Any) -> Row:
-        reply: Row = await self._http.call(method, path, read=_read, **request)
-        return reply
 
     async def _offer(self, source: str) -> Row:
         wanted = {"job_type": "TRAIN", "compute_source": source, "cluster_type": CLUSTER}
@@ -121,7 +114,7 @@ class OpenIBackend(ListedBackend[OpenISettings]):
         with asking(f"{self.settings.url} with the repository {self.settings.repository}"):
             offer = await self._offer(source)
             if not request["branch_name"]:
-                repository = await self._http.call("GET", f"/repos/{self._repository}")
+                repository = await self._http.call("GET", f"/repos/{self._repository}", read=read_json)
                 request["branch_name"] = dig(repository, "default_branch")
         flavors = _flavors_in(offer, source)
         request["spec_id"] = int(choose(flavors, job.spec, f"OpenI's {source}", wanted and str(wanted)).id)

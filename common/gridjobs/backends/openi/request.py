@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from gridjobs.backend import Submission
 from gridjobs.families.web.replies import Row
+from gridjobs.model import Checked
 from gridjobs.model.errors import InvalidSpec, Unsupported
-from gridjobs.model.validation import Checked
 
 DEFAULT_SOURCE = "GPU"
 CLUSTER = "C2Net"

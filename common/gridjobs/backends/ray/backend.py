@@ -22,12 +22,8 @@ from gridjobs.families.web.replies import Row, asking, created_id, dig, envelope
 from gridjobs.families.web.shell import explained, has_seal
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, JobFilter, JobRef, JobState, JobStatus, digest
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import digest
-from gridjobs.model.status import JobState, JobStatus
 from gridjobs.transport.http.client import HttpClient, error_for, insist, read_json, segment
 
 if TYPE_CHECKING:
@@ -85,7 +81,7 @@ class RayBackend(Backend[RaySettings]):
 
     def __init__(self, settings: RaySettings) -> None:
         super().__init__(settings)
-        self._http = HttpClient(settings, sign_in=self._sign_in)
+        self._http = HttpClient(settings, sign_in=self._sign_in, read=_read)
         self._logs = WholeLogs(self._log)
 
     async def _sign_in(self) -> Mapping[str, str]:
@@ -96,9 +92,6 @@ class RayBackend(Backend[RaySettings]):
             except (OSError, UnicodeError) as error:
                 raise InvalidSettings(f"Cannot read token_file {path}: {type(error).__name__}") from None
         return {"Authorization": f"Bearer {token.strip()}"} if token.strip() else {}
-
-    async def _call(self, method: str, path: str, **request: Any) -> Any:
-        return await self._http.call(method, path, read=_read, **request)
 
     async def _version(self) -> Row:
         with asking(self.settings.url):
@@ -113,21 +106,21 @@ class RayBackend(Backend[RaySettings]):
     async def _nodes(self) -> list[Node]:
         with asking(self.settings.url):
             alive = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "ALIVE"}
-            reply = await self._call("GET", "/api/v0/nodes", params={"detail": 1, "limit": 10_000, **alive})
+            reply = await self._http.call("GET", "/api/v0/nodes", params={"detail": 1, "limit": 10_000, **alive})
         if not (rows := dig(reply, "data", "result", "result")):
             raise Unavailable("The Ray cluster lists no live node")
         return [Node.read(row) for row in rows]
 
     async def _all(self) -> list[Row]:
         with asking(self.settings.url):
-            records = await self._call("GET", _JOBS)
+            records = await self._http.call("GET", _JOBS)
         if not isinstance(records, list):
             raise Unavailable(f"{self.settings.url} gave no list of jobs")
         return [record for record in records if record.get("submission_id")]
 
     async def _about(self, job_id: str, method: str = "GET", action: str = "") -> Row | None:
         """Make a request about one job, and return None if Ray does not know it."""
-        ask = functools.partial(self._call, method, f"{_JOBS}{segment(job_id)}{action}")
+        ask = functools.partial(self._http.call, method, f"{_JOBS}{segment(job_id)}{action}")
         reply: Row | None = None
         with contextlib.suppress(JobNotFound):
             try:
@@ -152,7 +145,7 @@ class RayBackend(Backend[RaySettings]):
         if spec.cpus or spec.gpus or spec.memory:
             request = fitted(request, job, await self._nodes(), autoscaling=self.settings.autoscaling)
         session = await self._session()
-        reply = await self._call("POST", _JOBS, json=request)
+        reply = await self._http.call("POST", _JOBS, json=request)
         return JobRef(created_id(dig(reply, "submission_id"))).having(head=session)
 
     async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
@@ -218,14 +211,14 @@ class RayBackend(Backend[RaySettings]):
             "metadata": {_REMOVES: job_id},
         }
         try:
-            await self._call("POST", _JOBS, json=request)
+            await self._http.call("POST", _JOBS, json=request)
         except Unavailable as error:
             if "already exists" not in str(error):
                 raise
 
     async def _log(self, ref: JobRef) -> tuple[bytes, int]:
         try:
-            data = (dig(await self._call("GET", f"{_JOBS}{segment(ref.id)}/logs"), "logs") or "").encode()
+            data = (dig(await self._http.call("GET", f"{_JOBS}{segment(ref.id)}/logs"), "logs") or "").encode()
         except _NotText:
             node = dig(await self._about(ref.id), "driver_node_id")
             where = {"node_id": node, "filename": f"job-driver-{ref.id}.log", "lines": -1}
@@ -256,7 +249,7 @@ class RayBackend(Backend[RaySettings]):
         nodes, report = await self._nodes(), None
         # A head that lists its nodes takes jobs, also while it cannot say what is free.
         with contextlib.suppress(JobNotFound, Unavailable):
-            report = await insist(functools.partial(self._call, "GET"), "/api/cluster_status")
+            report = await insist(functools.partial(self._http.call, "GET"), "/api/cluster_status")
         usage = dig(report, "data", "clusterStatus", "loadMetricsReport", "usageByNode") or {}
         return capacity_of(nodes, usage, autoscaling=self.settings.autoscaling)
 

@@ -10,7 +10,7 @@ from gridjobs.backend import Submission
 from gridjobs.backends.ray.request import CARD_LABEL, CARD_RESOURCE, CARD_SHARE
 from gridjobs.families.web.flavors import UNNAMED
 from gridjobs.families.web.replies import Row, dig
-from gridjobs.model.capacity import Capacity, Pool, same_card
+from gridjobs.model import Capacity, Pool, same_card
 from gridjobs.model.errors import Rejected
 
 _RESOURCES = {"cpus": "CPU", "gpus": "GPU", "memory": "memory"}

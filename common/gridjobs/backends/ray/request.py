@@ -10,9 +10,8 @@ from pydantic import Field
 from gridjobs.backend import Submission
 from gridjobs.families.web.shell import check_size, escaped, limit_seconds
 from gridjobs.launch.script import Stage, job_script
+from gridjobs.model import Checked, as_variables
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.validation import Checked
-from gridjobs.model.values import as_variables
 
 # Jobs outlive releases, so these may not change: tests/golden/ai_clusters.json holds them fast.
 ID_PREFIX = "gridjobs-"

@@ -7,9 +7,7 @@ from typing import Any
 
 from gridjobs.backends.ray.request import ID_PREFIX, NAME
 from gridjobs.families.web.replies import Row, dig, moment
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.identity import TOKEN_LENGTH
-from gridjobs.model.status import Cause, JobState, JobStatus
+from gridjobs.model import TOKEN_LENGTH, Cause, JobHandle, JobRef, JobState, JobStatus
 
 _STATES = {
     "PENDING": JobState.QUEUED,

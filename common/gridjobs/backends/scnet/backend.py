@@ -14,7 +14,7 @@ from gridjobs.backends.scnet.client import SCNetClient, Site
 from gridjobs.backends.scnet.request import flavors_of, job_info, output_path
 from gridjobs.backends.scnet.settings import SCNetSettings
 from gridjobs.backends.scnet.status import CHINA, TIME_FORMAT, is_live, status_of
-from gridjobs.concurrency.tasks import Batcher
+from gridjobs.concurrency import Batcher
 from gridjobs.families.web.flavors import Flavor, choose
 from gridjobs.families.web.listed import CLOCK_SKEW, Page, earliest, scan
 from gridjobs.families.web.many_requests import answers, poll_result
@@ -22,12 +22,8 @@ from gridjobs.families.web.replies import Row, asking, count, created_id, dig
 from gridjobs.families.web.shell import explained
 from gridjobs.launch.result import MARK, TAIL_BYTES
 from gridjobs.launch.seal import KEPT_DAYS, owner_in
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, Cause, JobFilter, JobRef, JobState, JobStatus, split_job_name
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, JobState, JobStatus
 from gridjobs.transport.http.client import segment
 
 _PAGE_SIZE = 100

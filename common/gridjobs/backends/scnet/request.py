@@ -12,9 +12,8 @@ from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.replies import Row, count
 from gridjobs.families.web.shell import limit_seconds, one_line
 from gridjobs.launch.script import Stage
-from gridjobs.model.capacity import Pool
+from gridjobs.model import Checked, Pool
 from gridjobs.model.errors import InvalidSpec, Unsupported
-from gridjobs.model.validation import Checked
 
 CARD_FIELDS = {"GPU": "GAP_NGPU", "DCU": "GAP_NDCU"}
 _CARD_LIMITS = {"GPU": "queMaxGpuPN", "DCU": "queMaxDcuPN"}

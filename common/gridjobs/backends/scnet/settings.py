@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field, SecretStr
 
-from gridjobs.model.units import SecondsField
+from gridjobs.model import SecondsField
 from gridjobs.transport.http.client import HttpSettings
 
 

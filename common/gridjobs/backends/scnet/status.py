@@ -5,9 +5,7 @@ from __future__ import annotations
 from datetime import datetime, timedelta, timezone
 
 from gridjobs.families.web.replies import Row, moment
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, JobState, JobStatus
+from gridjobs.model import Cause, JobHandle, JobState, JobStatus, split_job_name
 
 # Times come and go without a zone.
 CHINA = timezone(timedelta(hours=8))

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from gridjobs.backends.slurm.capacity import is_usable
 from gridjobs.backends.slurm.request import Request
 from gridjobs.backends.slurm.transport import Transport
-from gridjobs.concurrency.tasks import Batcher
+from gridjobs.concurrency import Batcher
 from gridjobs.families.batch.tracker import Tracker
+from gridjobs.model import JobRef, JobState
 from gridjobs.model.errors import GridError, NoRoom, Rejected
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import JobState
 
 _ON_OUTCOME = re.compile(r"(afterok|afternotok|afterany)((?::\d+)+)", re.ASCII)
 # Many jobs may wait for room, and the queue is not listed for each of them.

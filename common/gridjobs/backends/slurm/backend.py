@@ -13,8 +13,8 @@ from gridjobs.backends.slurm.request import MAX_SCRIPT_BYTES, Request
 from gridjobs.backends.slurm.rest.transport import RestTransport
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.families.batch.backend import BatchBackend
+from gridjobs.model import JobRef
 from gridjobs.model.errors import JobNotFound
-from gridjobs.model.handle import JobRef
 from gridjobs.transport.hosts import Host, LocalHost, ssh_host
 
 _FIELDS = {"image", "secrets", "cpus", "memory", "gpus", "gpu_type", "disk", "tasks", "nodes"}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from gridjobs.backends.slurm.records import Node, Partition
-from gridjobs.model.capacity import Capacity, Pool
+from gridjobs.model import Capacity, Pool
 
 _OUT_OF_USE = re.compile(
     "DOWN(?<!POWER_DOWN)(?<!POWERED_DOWN)(?<!POWERING_DOWN)|DRAIN|FAIL|NOT_RESP|MAINT|INVAL|FUTURE"

@@ -9,7 +9,7 @@ from gridjobs.backends.slurm import patterns
 from gridjobs.backends.slurm.records import Record
 from gridjobs.families.batch import records
 from gridjobs.families.batch.scheduler import RecordOf
-from gridjobs.model.handle import JobRef
+from gridjobs.model import JobRef
 from gridjobs.transport.hosts import Host
 
 _ANY_HOST = "\0"

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gridjobs.families.batch import records
-from gridjobs.model.array import parse_indices
-from gridjobs.model.units import parse_size
+from gridjobs.model import parse_indices, parse_size
 
 _END_STATES = frozenset(
     {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}

@@ -15,11 +15,8 @@ from gridjobs.backends.slurm.stage import SECRET_PREFIX, stage_for
 from gridjobs.families.batch import request
 from gridjobs.families.batch.request import Site, marks_folder, needs_positions, work_folder
 from gridjobs.launch.script import job_script
-from gridjobs.model.array import format_indices
+from gridjobs.model import JobRef, JobSpec, format_indices, split_job_name
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.spec import JobSpec
 
 MAX_SCRIPT_BYTES = 4 * 2**20
 _NAME_BYTES = 255

@@ -10,7 +10,7 @@ from shlex import quote
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.families.batch import stage
 from gridjobs.launch.script import Stage, quote_path
-from gridjobs.model.spec import JobSpec
+from gridjobs.model import JobSpec
 
 # Of the submitter's environment, sbatch passes on only the variables that start with SLURM_.
 SECRET_PREFIX = "SLURM_GRID_SECRET_"

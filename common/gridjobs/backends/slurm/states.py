@@ -7,7 +7,7 @@ import sys
 
 from gridjobs.backends.slurm.records import REQUEUE_FLAGS, Record
 from gridjobs.families.batch.scheduler import Fate
-from gridjobs.model.status import Cause, JobState
+from gridjobs.model import Cause, JobState
 
 _FAILURES = {
     "TIMEOUT": (Cause.TIME_LIMIT, "Slurm ended the job at its time limit"),

@@ -15,9 +15,8 @@ from gridjobs.backends.slurm.request import Request, full_name, translate
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.families.batch.request import Site
 from gridjobs.families.batch.scheduler import Scheduler
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, JobSpec
 from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable
-from gridjobs.model.spec import JobSpec
 
 _NOT_SENT = re.compile(r"unable to contact slurm controller \(connect|connection refused|in standby mode", re.I)
 # Whatever else sbatch said on the way, the job may have been queued.

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from gridjobs.backends.tes.settings import TesSettings
-from gridjobs.concurrency.tasks import Batcher
+from gridjobs.concurrency import Batcher
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 from gridjobs.transport.http.client import HttpClient, read_json, segment
 

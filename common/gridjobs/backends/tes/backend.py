@@ -15,14 +15,10 @@ from gridjobs.backends.tes.output import kept_output, read_output
 from gridjobs.backends.tes.render import OWNER_TAG, SPEC_TAG, is_sealed, render_task
 from gridjobs.backends.tes.settings import TesSettings
 from gridjobs.backends.tes.status import complaints, read_time, state_name, state_of, status_of, tags_of
-from gridjobs.concurrency.tasks import Batcher, each
+from gridjobs.concurrency import Batcher, each
 from gridjobs.launch.script import CONTAINER_CODES
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, JobFilter, JobRef, JobSpec, JobState, JobStatus
 from gridjobs.model.errors import AuthError, GridError, Rejected, Unavailable
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState, JobStatus
 
 _RESOURCES = {"cpus", "memory", "disk", "time_limit", "spot", "partition"}
 # Funnel writes SYSTEM_ERROR first, and the reason for it a moment later.

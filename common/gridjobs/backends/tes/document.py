@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from gridjobs.model.validation import Checked
+from gridjobs.model import Checked
 
 # The server fills these in, so a task that was fetched from one can be sent again.
 _SERVERS_OWN = ("id", "state", "logs", "creation_time", "creationTime")

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from gridjobs.backends.tes.api import MAX_PAGE_SIZE, Api, Task
 from gridjobs.backends.tes.render import KEY_TAG
 from gridjobs.backends.tes.status import read_time, state_of, tags_of
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.model.errors import GridError, JobNotFound
 
 _FEW_KEYS = 4

@@ -7,7 +7,7 @@ from typing import Any
 
 from gridjobs.backends.tes.api import Task
 from gridjobs.backends.tes.render import GB
-from gridjobs.model.capacity import Capacity, Pool
+from gridjobs.model import Capacity, Pool
 
 Node = dict[str, Any]
 # The name in a task, the name in a node, and the words for it.

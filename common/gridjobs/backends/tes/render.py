@@ -11,8 +11,8 @@ from gridjobs.backend import Submission
 from gridjobs.backends.tes.api import Task
 from gridjobs.backends.tes.document import Options
 from gridjobs.launch.script import Stage, job_script
+from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
 
 # Tasks outlive releases, so tests/golden/tes.json holds these fast.
 KEY_TAG = "gridjobs_key"

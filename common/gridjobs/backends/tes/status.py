@@ -9,8 +9,7 @@ from typing import Any
 from gridjobs.backends.tes.api import Task
 from gridjobs.backends.tes.render import GB
 from gridjobs.launch.script import TIME_LIMIT_CODE, TIME_LIMIT_MARK
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.status import Cause, JobState, JobStatus, Usage
+from gridjobs.model import Cause, JobHandle, JobState, JobStatus, Usage
 
 _STATES = {
     "QUEUED": (JobState.QUEUED, ""),

@@ -17,9 +17,8 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from gridjobs.client.sharing.declared import Declared
-from gridjobs.concurrency.tasks import each
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.identity import digest
+from gridjobs.concurrency import each
+from gridjobs.model import JobHandle, digest
 from gridjobs.transport.hosts import Host
 
 FOLDER = ".gridjobs/holds1"

@@ -8,8 +8,8 @@ import posixpath
 import re
 from dataclasses import dataclass
 
+from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
 from gridjobs.transport.hosts import Host, LocalHost, staging
 
 OUTPUT = "output"

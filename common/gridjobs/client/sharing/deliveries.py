@@ -15,8 +15,8 @@ from pathlib import Path
 import platformdirs
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from gridjobs.model import digest
 from gridjobs.model.errors import Rejected
-from gridjobs.model.identity import digest
 
 log = logging.getLogger(__name__)
 _DAY = 86400

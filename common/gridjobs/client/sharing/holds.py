@@ -24,11 +24,9 @@ from gridjobs.client import arrays
 from gridjobs.client.session import Session
 from gridjobs.client.sharing.board import Board, Clash, Holder, Name, entry_name, path_mark
 from gridjobs.client.sharing.declared import FILE_OR_FOLDER, OUTPUT, Declared, declared
-from gridjobs.concurrency.tasks import finish, spawn
+from gridjobs.concurrency import finish, spawn
+from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus
 from gridjobs.model.errors import GridError, Rejected, Unavailable
-from gridjobs.model.handle import JobHandle
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobState, JobStatus
 from gridjobs.transport.hosts import Host
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
-from gridjobs.concurrency.tasks import Batcher, each
+from gridjobs.concurrency import Batcher, each
 from gridjobs.families.batch import doctor, listing
 from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.early_polls import EarlyPolls
@@ -24,12 +24,8 @@ from gridjobs.families.batch.seals import KeyFolder
 from gridjobs.families.batch.tracker import Tracker
 from gridjobs.families.batch.twins import Twins
 from gridjobs.launch import seal
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, JobFilter, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import GridError, JobNotFound, Rejected
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import JobStatus
 from gridjobs.transport.hosts import Host, staging
 
 _TOKEN = re.compile(r"\w+", re.ASCII)

@@ -16,9 +16,8 @@ from gridjobs.families.batch.records import lookup_id
 from gridjobs.families.batch.request import path_in
 from gridjobs.families.batch.scheduler import AnyScheduler
 from gridjobs.families.batch.tracker import Tracker
+from gridjobs.model import JobRef, JobState
 from gridjobs.model.errors import AuthError, GridError
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import JobState
 from gridjobs.transport.hosts import Host
 
 _SURVEY_SECONDS = 10.0

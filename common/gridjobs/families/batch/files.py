@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gridjobs.backend import Chunk
 from gridjobs.families.batch.scheduler import AnyScheduler, RecordOf
 from gridjobs.launch.result import MARK
-from gridjobs.model.handle import JobRef
+from gridjobs.model import JobRef
 from gridjobs.transport.hosts import Host
 from gridjobs.transport.hosts.base import CHUNK
 

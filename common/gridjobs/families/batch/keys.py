@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gridjobs.backend import Submission
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.concurrency import spawn
 from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.records import Record, id_order
 from gridjobs.families.batch.scheduler import AnyScheduler, Search

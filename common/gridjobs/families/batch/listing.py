@@ -10,9 +10,7 @@ from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.records import Record, by_job, by_task, id_order
 from gridjobs.families.batch.scheduler import AnyScheduler, NoAccounting, Search
 from gridjobs.families.batch.statuses import status_of
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import JobStatus
+from gridjobs.model import JobFilter, JobRef, JobStatus
 
 _EVERYBODY = "*"
 _HOUR = 3600

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gridjobs.backend import Found, Submission
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.keys import Keys
 from gridjobs.families.batch.preparing import Preparer
@@ -20,10 +20,8 @@ from gridjobs.families.batch.request import Request, needs_positions
 from gridjobs.families.batch.scheduler import AnyScheduler
 from gridjobs.families.batch.seals import KeyFolder
 from gridjobs.launch import seal
+from gridjobs.model import JobRef, JobSpec, split_job_name
 from gridjobs.model.errors import GridError, InvalidSpec, Rejected
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.spec import JobSpec
 from gridjobs.transport.hosts import Host
 
 # A shorter script travels in one piece.

@@ -19,9 +19,8 @@ from gridjobs.families.batch.request import (
     work_folder,
 )
 from gridjobs.families.batch.scheduler import AnyScheduler
+from gridjobs.model import JobSpec, as_source
 from gridjobs.model.errors import InvalidSpec, Unsupported
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.values import as_source
 from gridjobs.transport.hosts import Host, LocalHost
 
 _FOLDER_MEMORY = 5.0

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
+from gridjobs.model import JobRef, split_job_name
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,11 +6,9 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gridjobs.backend import Submission
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Settings, Submission
 from gridjobs.families.batch import marks
-from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec
+from gridjobs.model import JobRef, JobSpec
 
 DEFAULT_MAX_ARRAY_SIZE = 1001
 

@@ -8,15 +8,11 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from gridjobs.backend import Submission
-from gridjobs.backend.settings import Settings
+from gridjobs.backend import Settings, Submission
 from gridjobs.families.batch.records import R, Record, for_ids, native_index
 from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE, Request, Site, path_in
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, Cause, JobRef, JobSpec, JobState
 from gridjobs.model.errors import GridError, Unsupported
-from gridjobs.model.handle import JobRef
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import Cause, JobState
 from gridjobs.transport.hosts import Host
 
 S = TypeVar("S", bound=Settings)

@@ -11,9 +11,8 @@ import time
 
 from gridjobs.launch import closing, seal
 from gridjobs.launch.result import TAIL_BYTES
+from gridjobs.model import JobRef, digest
 from gridjobs.model.errors import Rejected
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import digest
 from gridjobs.transport.hosts import Host
 
 

@@ -10,7 +10,7 @@ from gridjobs.families.batch import marks
 from gridjobs.families.batch.seals import ledger_beside
 from gridjobs.launch.script import Stage, quote_path
 from gridjobs.launch.seal import Ledger
-from gridjobs.model.spec import JobSpec
+from gridjobs.model import JobSpec
 
 _KEEP_PRIVATE = "for grid_fd in /dev/fd/1 /dev/fd/2; do [ ! -f $grid_fd ] || chmod go-rwx $grid_fd; done"
 

@@ -10,9 +10,7 @@ from typing import Any
 
 from gridjobs.families.batch.records import Record, native_indices
 from gridjobs.families.batch.scheduler import AnyScheduler
-from gridjobs.model.handle import JobHandle, JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import ElementStatus, JobState, JobStatus, Usage
+from gridjobs.model import ElementStatus, JobHandle, JobRef, JobState, JobStatus, Usage, split_job_name
 
 
 @functools.lru_cache(maxsize=256)

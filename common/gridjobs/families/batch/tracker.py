@@ -20,9 +20,8 @@ from gridjobs.families.batch.records import (
 )
 from gridjobs.families.batch.scheduler import AnyScheduler
 from gridjobs.families.batch.statuses import status_of
+from gridjobs.model import ElementStatus, JobRef, JobState, JobStatus
 from gridjobs.model.errors import GridError, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import ElementStatus, JobState, JobStatus
 
 _FORGET_AFTER = 600.0
 # The database hears of an end a little after the controller. A job that ran this long is worth waiting for it.

@@ -8,16 +8,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.families.batch.lookup import Lookup
 from gridjobs.families.batch.records import id_order
 from gridjobs.families.batch.seals import KeyFolder
 from gridjobs.families.batch.tracker import Tracker
 from gridjobs.launch.seal import CUT_CODE, TWIN_CODE
+from gridjobs.model import Cause, ElementStatus, JobRef, JobState, JobStatus, split_job_name
 from gridjobs.model.errors import GridError, Rejected, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import Cause, ElementStatus, JobState, JobStatus
 
 E = TypeVar("E", bound=ElementStatus)
 Answers = dict[JobRef, JobStatus | GridError]

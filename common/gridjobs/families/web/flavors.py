@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gridjobs.model.capacity import Capacity, Pool
+from gridjobs.model import Capacity, JobSpec, Pool, suggest
 from gridjobs.model.errors import Rejected
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.validation import suggest
 
 # A name that matches no card keeps a job that asks for one away from cards of unknown type.
 UNNAMED = "unnamed"

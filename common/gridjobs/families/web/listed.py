@@ -6,19 +6,15 @@ import contextlib
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gridjobs.backend import Backend, Check, Found, Submission
 from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.many_requests import answers, poll_result
 from gridjobs.families.web.replies import Row, asking, count
 from gridjobs.launch.closing import read_closing
-from gridjobs.model.capacity import Capacity
+from gridjobs.model import Capacity, JobFilter, JobRef, JobState, JobStatus, split_job_name
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
-from gridjobs.model.filters import JobFilter
-from gridjobs.model.handle import JobRef
-from gridjobs.model.identity import split_job_name
-from gridjobs.model.status import JobState, JobStatus
 from gridjobs.transport.http.client import HttpClient, HttpSettings, insist
 
 S = TypeVar("S", bound=HttpSettings)
@@ -66,6 +62,10 @@ class ListedBackend(Backend[S]):
     poll_interval = 10.0
     output_interval = 10.0
     settle_time = 10.0
+
+    async def _call(self, method: str, path: str, **request: Any) -> Row:
+        reply: Row = await self._http.call(method, path, **request)
+        return reply
 
     @abstractmethod
     async def _page(self, number: int, containing: str) -> Page:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 
 from gridjobs.backend import Chunk
-from gridjobs.model.handle import JobRef
+from gridjobs.model import JobRef
 
 CHUNK_BYTES = 2**20
 

@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
+from gridjobs.model import JobRef, JobState, JobStatus
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
-from gridjobs.model.handle import JobRef
-from gridjobs.model.status import JobState, JobStatus
 from gridjobs.transport.http.client import insist, read_each
 
 T = TypeVar("T")

@@ -10,10 +10,8 @@ from dataclasses import replace
 from gridjobs.backend import Submission
 from gridjobs.launch import seal
 from gridjobs.launch.script import TIME_LIMIT_CODE, TIME_LIMIT_MARK, Stage, job_script
+from gridjobs.model import MAX_VALUE_BYTES, Cause, JobSpec, JobStatus
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.status import Cause, JobStatus
-from gridjobs.model.values import MAX_VALUE_BYTES
 
 # Leaves room for what a platform puts around the line, within Linux's limit on one argument.
 MAX_LINE_BYTES = MAX_VALUE_BYTES - 8000

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from gridjobs.concurrency.tasks import finish
+from gridjobs.concurrency import finish
 from gridjobs.model.errors import GridError, Rejected
 
 CHUNK = 2**20

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from gridjobs.concurrency.tasks import finish
+from gridjobs.concurrency import finish
 from gridjobs.model.errors import Unavailable
 from gridjobs.transport.hosts.base import CHUNK, TIMEOUT, Completed, Entry, Host, Kind
 from gridjobs.transport.hosts.framing import Frame

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.concurrency import spawn
 from gridjobs.transport.hosts.base import CHUNK
 from gridjobs.transport.hosts.framing import Sink
 

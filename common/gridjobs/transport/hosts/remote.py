@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.concurrency import spawn
 from gridjobs.model.errors import Rejected, Unavailable
 from gridjobs.transport.hosts.base import CHUNK, TIMEOUT, Completed, Entry, Host, Kind
 from gridjobs.transport.hosts.framing import Frame, Sink, command_line

@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
+from gridjobs.model import Checked
 from gridjobs.model.errors import GridError, InvalidSettings
-from gridjobs.model.validation import Checked
 
 # Both go into ssh's arguments and, as %h and %r, into the shell line of a ProxyCommand.
 _HOST = re.compile(r"[\w:][\w.:%-]*", re.ASCII)

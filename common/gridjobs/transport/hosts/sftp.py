@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from asyncssh import SFTPAttrs, SFTPClient, SFTPClientFile, SFTPError, SFTPNoSuchFile, SFTPOpUnsupported
 
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.transport.hosts.base import CHUNK, TIMEOUT, Entry
 from gridjobs.transport.hosts.local import entry_of, open_new
 from gridjobs.transport.hosts.process import pieces

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import cast
 
-from gridjobs.concurrency.tasks import spawn
+from gridjobs.concurrency import spawn
 from gridjobs.model.errors import Unavailable
 from gridjobs.transport.hosts.dial import asyncssh, dial
 from gridjobs.transport.hosts.framing import Sink

@@ -13,9 +13,9 @@ from itertools import groupby
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
+from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec, Rejected
-from gridjobs.model.spec import JobSpec
 from gridjobs.transport.hosts.base import Entry, Host
 from gridjobs.transport.hosts.local import LocalHost
 

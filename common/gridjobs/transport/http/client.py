@@ -12,11 +12,10 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import Field, model_validator
 
-from gridjobs.backend.settings import Settings
-from gridjobs.concurrency.backoff import Backoff
-from gridjobs.concurrency.tasks import each
+from gridjobs.backend import Settings
+from gridjobs.concurrency import Backoff, each
+from gridjobs.model import SecondsField
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
-from gridjobs.model.units import SecondsField
 from gridjobs.transport.http.connections import CONNECTIONS, ConnectionPool
 from gridjobs.transport.http.credentials import Credentials
 
@@ -30,6 +29,7 @@ _PATIENCE = 10
 _UNSENDABLE = "A token or user name holds characters that HTTP cannot send"
 T = TypeVar("T")
 R = TypeVar("R")
+Read = Callable[["httpx.Response"], Any]
 
 
 class TlsSettings(Settings):
@@ -131,21 +131,21 @@ class HttpClient:
         base_url: str | None = None,
         sign_in: Callable[[], Awaitable[Mapping[str, str]]] | None = None,
         auth: httpx.Auth | None = None,
+        read: Read = read_json,
     ) -> None:
         self._settings = settings
         self._base_url = base_url or settings.base_url
         self._credentials = sign_in and Credentials(sign_in)
         self._auth = auth
+        self._read = read
         self._pool = ConnectionPool(self._new_client)
 
-    async def call(
-        self, method: str, path: str, *, read: Callable[[httpx.Response], Any] = read_json, **request: Any
-    ) -> Any:
+    async def call(self, method: str, path: str, *, read: Read | None = None, **request: Any) -> Any:
         """Send a signed-in request and return what `read` makes of the reply. `read` raises for a refusal."""
         own = request.pop("headers", {})
 
         async def signed(headers: Mapping[str, str]) -> Any:
-            return read(await self.send(method, path, headers={**headers, **own}, **request))
+            return (read or self._read)(await self.send(method, path, headers={**headers, **own}, **request))
 
         return await (self._credentials.use(signed) if self._credentials else signed({}))
 

@@ -20,7 +20,7 @@ from gridjobs.backends.slurm.rest.controller import FEW_WITHOUT_STATES, Controll
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import API_VERSIONS, SlurmSettings
 from gridjobs.backends.slurm.transport import Transport, error_from
-from gridjobs.concurrency.tasks import each
+from gridjobs.concurrency import each
 from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE
 from gridjobs.families.batch.scheduler import Search
 from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable, Unsupported

@@ -17,9 +17,8 @@ from typing import Any
 from gridjobs.backends.slurm.sbatch import values
 from gridjobs.backends.slurm.sbatch.header import read_header
 from gridjobs.backends.slurm.sbatch.options import MEMORY, Options, apply_mapping, overlay
+from gridjobs.model import MAX_DURATION, JobSpec, Size
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.spec import JobSpec
-from gridjobs.model.units import MAX_DURATION, Size
 
 log = logging.getLogger(__name__)
 _TEXTS = {"name": "job-name", "workdir": "chdir", "partition": "partition", "account": "account"}

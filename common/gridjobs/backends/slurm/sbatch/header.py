@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 from gridjobs.backends.slurm.sbatch import options as table
 from gridjobs.backends.slurm.sbatch.options import Options
+from gridjobs.model import MAX_SCRIPT_BYTES, as_source
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.values import MAX_SCRIPT_BYTES, as_source
 
 MAX_HEADER_CHARACTERS = 256_000
 _MAX_WARNINGS = 20

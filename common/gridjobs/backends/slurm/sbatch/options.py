@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from gridjobs.backends.slurm.sbatch import values
+from gridjobs.model import as_text, suggest
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.validation import suggest
-from gridjobs.model.values import as_text
 
 # Long names without their dashes; True stands for an option that has no value.
 Options = dict[str, str | Literal[True]]

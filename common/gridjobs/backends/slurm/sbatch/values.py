@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 
-from gridjobs.model.array import parse_indices
-from gridjobs.model.validation import suggest
+from gridjobs.model import parse_indices, suggest
 
 Reader = Callable[[str], str]
 UNLIMITED = "UNLIMITED"
