@@ -69,7 +69,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
 
     async def setup(self) -> None:
         self._server = await Server().__aenter__()
-        self._tending: dict[asyncio.Task[Any], UUID] = {}
+        self._watching: dict[asyncio.Task[Any], UUID] = {}
         self._adopting: asyncio.Task[None] | None = None
         self._just_started = True
         self._others: set[str] = set()
@@ -80,7 +80,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
         try:
             await super().teardown(*exc_info)
         finally:
-            tasks = [*self._tending, *filter(None, [self._adopting])]
+            tasks = [*self._watching, *filter(None, [self._adopting])]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -89,8 +89,8 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
     def _tend(self, flow_run: FlowRun, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # A task of its own, as anyio would cancel the core's clean-up again at each await.
         task = spawn(work)
-        self._tending[task] = flow_run.id
-        task.add_done_callback(self._tending.pop)
+        self._watching[task] = flow_run.id
+        task.add_done_callback(self._watching.pop)
         return task
 
     def _tended(self, flow_run: FlowRun) -> RunAndJob:
@@ -187,7 +187,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
                 since: Any = now() - _LOOK_BACK
                 runs += await self._runs_in(_BROKEN_OFF, end_time=filters.FlowRunFilterEndTime(after_=since))
             for flow_run in runs:
-                if flow_run.id not in (*self._tending.values(), *self._submitting_flow_run_ids):
+                if flow_run.id not in (*self._watching.values(), *self._submitting_flow_run_ids):
                     await self._consider(flow_run, others)
             self._just_started, self._others = False, others
         except Exception as error:
@@ -203,7 +203,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
             return unwatched and all(map(is_in_reach, document.contents.clusters.values()))
 
         live = [document for document in documents if _record(document).open]
-        if not documents or not all(map(is_ours, live or documents)) or flow_run.id in self._tending.values():
+        if not documents or not all(map(is_ours, live or documents)) or flow_run.id in self._watching.values():
             return
         if flow_run.state is not None and flow_run.state.is_final():
             # A job that was never sent is not wanted any more.

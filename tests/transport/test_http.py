@@ -9,7 +9,7 @@ from typing import ClassVar
 import pytest
 
 from gridjobs import AuthError, InvalidSettings, JobNotFound, Rejected, Unavailable
-from gridjobs.transport.http import connections as lanes
+from gridjobs.transport.http import connections as http_connections
 from gridjobs.transport.http.client import HttpClient, HttpSettings, segment
 from tests.support.common import eventually, free_port
 from tests.support.standin import LoopbackServer, Reply
@@ -69,7 +69,7 @@ async def test_a_reply_is_freed_without_the_garbage_collector():
 
 
 async def test_a_crowd_shares_a_few_connections_and_their_cookies_and_gives_them_back(monkeypatch):
-    together, connections = threading.Barrier(lanes.CONNECTIONS), set()
+    together, connections = threading.Barrier(http_connections.CONNECTIONS), set()
 
     def in_step(request):
         connections.add(threading.current_thread())
@@ -79,17 +79,17 @@ async def test_a_crowd_shares_a_few_connections_and_their_cookies_and_gives_them
     def still_open():
         return sum(thread.is_alive() for thread in connections)
 
-    monkeypatch.setattr(lanes, "_IDLE_SECONDS", 600)
+    monkeypatch.setattr(http_connections, "_IDLE_SECONDS", 600)
     with Server() as server:
         client = HttpClient(DemoSettings(url=f"demo+{server.url}"))
         server.reply = lambda request: Reply({}, headers={"Set-Cookie": "route=b"})
         await client.call("GET", "/x")
         server.reply = in_step
-        replies = await asyncio.gather(*(client.call("GET", "/x") for _ in range(3 * lanes.CONNECTIONS)))
-        assert replies == [{"cookie": "route=b"}] * 3 * lanes.CONNECTIONS
-        await asyncio.to_thread(eventually, lambda: still_open() == lanes.CONNECTIONS)
+        replies = await asyncio.gather(*(client.call("GET", "/x") for _ in range(3 * http_connections.CONNECTIONS)))
+        assert replies == [{"cookie": "route=b"}] * 3 * http_connections.CONNECTIONS
+        await asyncio.to_thread(eventually, lambda: still_open() == http_connections.CONNECTIONS)
 
-        monkeypatch.setattr(lanes, "_IDLE_SECONDS", 0)
+        monkeypatch.setattr(http_connections, "_IDLE_SECONDS", 0)
         del server.reply
         await client.call("GET", "/x")
         await asyncio.to_thread(eventually, lambda: still_open() <= 1)

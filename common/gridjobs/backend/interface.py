@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 S = TypeVar("S", bound=Settings)
 Control = Literal["hold", "release", "suspend", "resume", "requeue", "delete"]
 
-# What a backend honours by running `gridjobs.launch.job_script`.
+# What a backend honours by running `launch.script.job_script`.
 SCRIPTED_FIELDS = frozenset({"command", "script", "script_path", "args", "setup", "name", "workdir", "env"})
 
 
@@ -38,7 +38,7 @@ class Capabilities:
     `filters`: the `JobFilter` fields that it applies beyond the common ones.
     `why_not`: for a field or action that it lacks, what the user can do instead.
     `output`: whether output can be read. `exit_codes`: whether the cluster itself tells a failure's exit code.
-    `seals`: a spec's program runs inside `gridjobs.launch.job_script`, and so ends with a closing line.
+    `seals`: a spec's program runs inside `launch.script.job_script`, and so ends with a closing line.
     `same_host`: only processes on the submitting host can reach the job. `same_process`: only the submitter can.
     """
 
