@@ -492,6 +492,20 @@ async def test_allowed_failures_cover_neither_missing_outputs_nor_a_cancel(task,
     assert (await task.finish()).outcome.state == "cancelled"
 
 
+async def test_a_request_that_arrives_after_its_resend_was_refused_is_adopted(monkeypatch, log):
+    fake, real, sent = FakeCluster(retry_for=5, lost_after=60), FakeBackend.submit, []
+
+    async def submit(self, job):
+        sent.append(job)
+        if len(sent) == 3:
+            await real(self, sent[0])
+        raise Rejected("the disk is full") if sent[1:] else Unavailable("frozen", maybe_done=True)
+
+    monkeypatch.setattr(FakeBackend, "submit", submit)
+    done = await drive(Run(JOB, {"site": client_of(fake.connect())}, reporter=log))
+    assert (done.outcome.state, len(fake.jobs), len(sent)) == ("succeeded", 1, 3)
+
+
 async def test_a_lost_reply_beside_a_full_site_starts_no_element_twice(task, fake, monkeypatch):
     real, faults = FakeBackend.submit, {0: NoRoom("full"), 1: Unavailable("lost", maybe_done=True)}
 

@@ -274,7 +274,8 @@ async def _create_all(
 
 
 async def _create(session: Session, order: Order, job: Submission, patience: float | None) -> JobRef:
-    unclear = False
+    # A request that got no answer can arrive after a later one was refused, so `ever_unclear` outlasts the looks.
+    unclear = ever_unclear = False
 
     async def look() -> Found | None:
         return (await session.lookups.ask([job])).get(job.token)
@@ -289,7 +290,7 @@ async def _create(session: Session, order: Order, job: Submission, patience: flo
             raise
 
     async def attempt() -> JobRef:
-        nonlocal unclear
+        nonlocal unclear, ever_unclear
         if unclear:
             # The request may still be on its way, so one miss proves nothing.
             if (found := await look()) is None:
@@ -303,13 +304,13 @@ async def _create(session: Session, order: Order, job: Submission, patience: flo
             async with session.creating:
                 return _marked(await session.once(lambda: finish(send())), job, _seals(session.backend, job))
         except GridError as error:
-            unclear = error.maybe_done
+            unclear, ever_unclear = error.maybe_done, ever_unclear or error.maybe_done
             raise
 
     try:
         return await session.retrying(attempt, patience=patience)
     except GridError as error:
-        raise _own_copy(error, maybe_done=unclear) from error.__cause__
+        raise _own_copy(error, maybe_done=ever_unclear) from error.__cause__
 
 
 def _own_copy(error: GridError, *, maybe_done: bool) -> GridError:

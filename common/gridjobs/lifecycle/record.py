@@ -104,6 +104,8 @@ class JobEntry(BaseModel):
     delays: int = 0
     # Set, and saved, before the first create: from then on a job may exist under the key.
     sent_at: datetime | None = None
+    # When a resend first failed for sure. The request before it may yet arrive.
+    doubted_at: datetime | None = None
     # The memory and time that it was sent with: the spec may have been changed since.
     asked: dict[str, Any] = Field(default={})
     # Its entry in the record's `endings`, and whether it was sent with the seal.

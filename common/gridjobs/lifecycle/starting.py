@@ -151,12 +151,13 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
             job.sent_at = None
         raise
     except GridError as error:
-        if not error.maybe_done:
-            job.sent_at = None
+        in_doubt = error.maybe_done or (not first and _may_yet_arrive(job, cluster.settings.lost_after))
+        if not in_doubt:
+            job.sent_at = job.doubted_at = None
         # A submit that was taken up again has had only the short patience. Its next try is a first one, with all of it.
         may_wait = (proven or not first) and not elsewhere
         passing = isinstance(error, NoRoom) or (isinstance(error, Unavailable | AuthError) and may_wait)
-        if error.maybe_done or passing:
+        if in_doubt or passing:
             _start_queue_clock(job)
             _put_off(job, error, cluster.settings.poll_interval or cluster.backend.poll_interval, reporter)
             return None
@@ -184,6 +185,12 @@ async def _settle_ending(
     if not found.refs:
         task.note_ending(ledger.record, job)
         await ledger.save()
+
+
+def _may_yet_arrive(job: JobEntry, lost_after: float) -> bool:
+    """A resend that fails, as on a full disk, says nothing of the request that a frozen line still holds."""
+    job.doubted_at = job.doubted_at or now()
+    return now() < job.doubted_at + timedelta(seconds=lost_after)
 
 
 def _start_queue_clock(job: JobEntry) -> None:

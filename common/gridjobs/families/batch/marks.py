@@ -41,7 +41,7 @@ def folder_under(base: str) -> str:
 
 
 def on_start(folder: str, job_id: str, index: str, run: str) -> list[str]:
-    mark = f'grid_mark="$grid_marks/{job_id}_{index}.{run}"'
+    mark = f'grid_mark="$grid_marks/{job_id}"_"{index}.{run}"'
     return [f"grid_marks={quote_path(folder)}; grid_kept={KEPT_MINUTES}", mark, _ON_START]
 
 
