@@ -48,9 +48,9 @@ def test_slurm_script(scene):
 
 
 @scenario()
-def test_samples(scene):
+def test_own_folders(scene):
     scene.airflow.add_connection("samples", "local://", scratch=str(scene.folder / "scratch"))
-    run = scene.airflow.trigger("samples", folder=str(scene.folder)).wait()
+    run = scene.airflow.trigger("own_folders", folder=str(scene.folder)).wait()
     assert run.task("report").xcom() == {"liver": "GATTACA", "lung": "CATTAG"}
 
 

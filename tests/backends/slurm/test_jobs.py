@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 async def test_the_environment_is_usable_the_same_everywhere_and_not_the_waiters(routes, monkeypatch):
     for name in ("WAITERS_OWN", "SLURM_WAITERS_OWN", "SBATCH_PARTITION", "SQUEUE_USERS", "SLURM_JWT"):
         monkeypatch.setenv(name, "nobody")
-    script = "#!/bin/bash\n#SBATCH -J mine -c 2 --export=ALL,FROM_HEADER=1\nenv; srun printenv FROM_HEADER; touch made"
+    script = "#!/bin/bash\n#SBATCH -J mine -c 2 --export=ALL,FROM_HEADER=1\n"
+    script += "env; srun printenv FROM_HEADER; printenv KEY >made"
 
     async def scenario(cluster, route):
         status, output = await finish(cluster, script=script, secrets={"KEY": "two\nlines '$x"})
@@ -26,7 +27,8 @@ async def test_the_environment_is_usable_the_same_everywhere_and_not_the_waiters
         assert "/usr/bin" in env["PATH"].split(":")
         assert env["PWD"] == env["SLURM_SUBMIT_DIR"] == str(route.workdir)
         assert (env["SLURM_JOB_NAME"], env["SLURM_CPUS_PER_TASK"], env["KEY"]) == ("mine", "2", "two")
-        assert "lines '$x" in output
+        # What is read back is masked, so the job leaves the secret in a file.
+        assert ("***" in output, (route.workdir / "made").read_text()) == (True, "two\nlines '$x\n")
         assert "nobody" not in env.values()
         assert "'$x" not in await route.run("scontrol", "write", "batch_script", status.handle.id, "-")
         assert not [path for path in route.workdir.rglob("*") if path.stat().st_mode & stat.S_IWOTH]

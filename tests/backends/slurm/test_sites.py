@@ -215,7 +215,7 @@ async def test_purged_jobs_and_their_keys_come_from_the_history(sites):
                 await fresh.submit(JobSpec(command="true", options=bad))
         # A key that is older than the part of the history that gets listed is still found, by the job's whole name.
         async with route.connect(weight=3) as later:
-            later._client.session.backend._keys[""]._listed = (0, time.time() + 3600)
+            later._client.session.backend._lookup._keys[""]._listed = (0, time.time() + 3600)
             assert await later.submit(specs[0], f"{name}0") == handles[0]
         return route, handles[0], specs[0]
 

@@ -13,7 +13,7 @@ from airflow_provider_grid.operators import GridJobOperator
 
 READS = {"liver": "gattaca", "lung": "cattag"}
 
-with DAG("samples", params={"folder": "~/samples"}, tags=["gridjobs"]) as dag:
+with DAG("own_folders", params={"folder": "~/samples"}, tags=["gridjobs"]) as dag:
 
     @task
     def prepare(params):
