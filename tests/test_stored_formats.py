@@ -8,7 +8,6 @@ import pytest
 
 from gridjobs import GridError, JobHandle, JobSpec, Outcome, Rejected
 from gridjobs.client.targets import client_of
-from gridjobs.launch.function import function_spec, module_spec
 from gridjobs.launch.result import read_result
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Record, Turn
@@ -17,6 +16,8 @@ from gridjobs.lifecycle.standalone import drive
 from gridjobs.lifecycle.steps import News, Wait
 from gridjobs.lifecycle.waiting import Progress
 from gridjobs.model.identity import fingerprint_of, job_name, slug, token_of
+from gridjobs.shipping.calls import as_first_released
+from gridjobs.shipping.functions import function_spec, module_spec
 from gridjobs.testing.fake import FakeBackend
 from tests.support.common import GOLDEN
 
@@ -114,10 +115,9 @@ async def test_a_comment_does_not_make_a_function_another_job(fake, tmp_path):
                 await cluster.submit(make(changed), key)
 
 
-async def test_an_unchanged_function_finds_the_job_that_the_release_started(fake, tmp_path, monkeypatch):
+async def test_an_unchanged_function_finds_the_job_that_the_release_started(fake, tmp_path):
     spec = _function(tmp_path, "import os\n\n\ndef fit(x):\n    # twice\n    return 2 * x\n")
-    assert fingerprint_of(spec) == "6r6hgx"
-    with monkeypatch.context() as patch:
-        patch.setattr("gridjobs.client.submitter.steady", lambda spec: spec)
-        handle = await fake.connect().submit(spec, "key")
+    released = as_first_released(spec)
+    assert fingerprint_of(released) == "6r6hgx"
+    handle = await fake.connect().submit(released, "key")
     assert (await fake.connect().submit(spec, "key"), len(fake.jobs)) == (handle, 1)

@@ -11,7 +11,7 @@ SPEC_FIELDS = tuple(JobSpec.model_fields)
 # RunOptions' fields but `timeout`, which is Airflow's execution_timeout. Named here, as that module is slow to load.
 RUN_OPTIONS = (
     *("key", "queue_timeout", "resubmit", "checkpoint", "allow_failures", "strategy", "replicas", "per_cluster"),
-    *("probe_timeout", "succeed_when", "on_replica_failure", "webhook", "log_limit"),
+    *("probe_timeout", "succeed_when", "on_replica_failure", "webhook", "log_limit", "outputs_on_failure"),
 )
 SECRET_PREFIXES = ("var:", "conn:")
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import glob
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,7 +13,7 @@ from airflow.sdk import BaseOperator
 from airflow_provider_grid.links import JobLink
 from airflow_provider_grid.operators.arguments import RUN_OPTIONS, SPEC_FIELDS, check_arguments
 from gridjobs import InvalidSpec, JobSpec
-from gridjobs.engine import MAX_SCRIPT_BYTES
+from gridjobs.engine import MAX_SCRIPT_BYTES, as_pattern
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -78,12 +80,15 @@ class JobDescription(BaseOperator):
         max_parallel: int | str | None = None,
         inputs: Sequence[str] | Mapping[str, str] | None = None,
         outputs: Sequence[str] | Mapping[str, str] | None = None,
+        code: str | Path | Sequence[str | Path] | None = None,
+        requirements: str | Path | Sequence[str] | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         key: str | None = None,
         queue_timeout: timedelta | float | str | None = None,
         resubmit: Resubmit | Mapping[str, Any] | bool | None = None,
         checkpoint: Checkpoint | Mapping[str, Any] | bool | None = None,
         allow_failures: float | str | None = None,
+        outputs_on_failure: bool | str | None = None,
         strategy: Any = None,
         replicas: int | str | None = None,
         per_cluster: Mapping[str, Mapping[str, Any]] | None = None,
@@ -148,6 +153,25 @@ class JobDescription(BaseOperator):
     def task_value(self, outcome: Outcome) -> Any:
         """Return what the task gives XCom once its job has succeeded."""
         return outcome.to_dict()
+
+    def beside_dag(self, spec: JobSpec) -> JobSpec:
+        """Look for relative `code` and `requirements` beside the DAG, and for inputs that are not here."""
+        folder = dag.folder if (dag := self.get_dag()) else "."
+
+        def found(path: str, *, first: bool = True) -> str:
+            there = os.path.join(folder, path)
+            is_there, is_here = (glob.glob(as_pattern(glob.escape(place))) for place in (there, path))
+            return there if is_there and (first or not is_here) else path
+
+        return spec.replace(
+            code=list(map(found, spec.code)),
+            requirements=found(spec.requirements) if isinstance(spec.requirements, str) else spec.requirements,
+            inputs={inside: found(outside, first=False) for inside, outside in spec.inputs.items()},
+        )
+
+    def value_reader(self) -> Callable[[str], Any] | None:
+        """Return what finds the classes in a pickled value, if the task has chosen to unpickle."""
+        return None
 
     def read_file(self, name: Path, argument: str = "script_file") -> str:
         """Return the text of a file beside the DAG, or on its template_searchpath."""

@@ -25,14 +25,13 @@ from gridjobs import (
     GridError,
     InvalidSettings,
     InvalidSpec,
-    JobFailed,
     JobSpec,
     JobState,
     JobStatus,
     Rejected,
     Unsupported,
 )
-from gridjobs.engine import DEFAULT_URL, value_of
+from gridjobs.engine import DEFAULT_URL, discard, value_of
 from gridjobs.engine.running import (
     ClusterClient,
     Done,
@@ -131,6 +130,7 @@ class Execution:
         self._clusters: dict[str, ClusterClient] = {}
         self._secrets: list[str] = []
         self._run: Run | None = None
+        self._built = JobSpec()
         self._reporter = _WorkerReporter(operator.log, self._ti, self._clusters)
 
     def go_on(self, event: dict[str, Any] | None = None) -> Any:
@@ -191,6 +191,7 @@ class Execution:
                 self._clusters[name] = client_of(target.cluster())
 
     def _close(self) -> None:
+        discard(self._built)
         for cluster in self._clusters.values():
             block_on(cluster.close())
 
@@ -213,6 +214,7 @@ class Execution:
     def _spec(self) -> JobSpec:
         operator = self._operator
         spec = operator.build_spec(self._with_secrets(operator.given(SPEC_FIELDS)), self._context)
+        self._built = spec = operator.beside_dag(spec)
         # A script's header, a native job or the site's defaults may name the job; else the task does.
         if spec.name is None and not any(_is_named(spec, cluster) for cluster in self._clusters.values()):
             return spec.replace(name=operator.task_id)
@@ -228,7 +230,7 @@ class Execution:
 
     def _value(self, done: Done) -> Any:
         """The task may have been a function's when its job was submitted and be one no longer, or the reverse."""
-        outcome = done.checked()
+        outcome = done.with_values(self._operator.value_reader())
         if done.is_function is None or done.is_function == (self._operator.outcome_key != "return_value"):
             return self._operator.task_value(outcome)
         return value_of(outcome) if done.is_function else outcome.to_dict()
@@ -237,7 +239,7 @@ class Execution:
         operator, outcome = self._operator, done.outcome
         try:
             value = self._value(done)
-        except JobFailed:
+        except Exception:
             if self._ti and operator.do_xcom_push:
                 self._ti.xcom_push(operator.outcome_key, outcome.to_dict())
             codes = operator.skip_on_exit_code

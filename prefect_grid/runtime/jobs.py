@@ -7,18 +7,24 @@ import contextlib
 from datetime import timedelta
 
 from gridjobs import InvalidSpec, JobHandle, JobSpec, Outcome
-from gridjobs.engine.running import ClusterClient, RunOptions, cancel_task, drive, finish, observe, opened
+from gridjobs.engine.running import ClusterClient, Done, RunOptions, cancel_task, drive, finish, observe, opened
 from prefect_grid.runtime.calls import Call
 from prefect_grid.runtime.clusters import ClusterOrBlock, ClustersOrBlocks, by_name
 from prefect_grid.server.records import Document
 
 
 async def run(call: Call, spec: JobSpec, on: ClustersOrBlocks, options: RunOptions, *, detach: bool = False) -> Outcome:
+    return (await see_through(call, spec, on, options, detach=detach)).checked()
+
+
+async def see_through(
+    call: Call, spec: JobSpec, on: ClustersOrBlocks, options: RunOptions, *, detach: bool = False
+) -> Done:
     async with call.run(spec, on, options, detach=detach) as (task, hold):
         driving = drive(
             task, should_cancel=call.should_cancel, progress=hold.document.progress, reconnect=call.reconnect(on)
         )
-        return (await call.guarded(driving, hold)).checked()
+        return await call.guarded(driving, hold)
 
 
 def _only(on: ClustersOrBlocks) -> tuple[str, ClusterOrBlock]:

@@ -17,7 +17,7 @@ from uuid import UUID
 from prefect.exceptions import ObjectNotFound
 
 from gridjobs import JobSpec
-from gridjobs.engine import digest, steady
+from gridjobs.engine import as_first_released, digest, steady
 from gridjobs.engine.running import ClusterClient, RunOptions, specs_by_cluster
 from prefect_grid.runtime.caller import Caller
 from prefect_grid.server.api import Server
@@ -68,7 +68,7 @@ async def wish_for(
     specs = specs_by_cluster(spec, names, options.per_cluster)
     return Wish(
         name=slot_for(steady(spec), names, options, detach),
-        former_name=slot_for(spec, names, options, detach),
+        former_name=slot_for(as_first_released(spec) or steady(spec), names, options, detach),
         variant=await _variant_of(caller, specs, clusters),
         owner=owner,
         exact=bool(options.key and caller.map_id),

@@ -55,6 +55,10 @@ class _Fields(BaseModel):
     spot: bool | None = Field(None, description="Whether to use capacity that may be preempted.")
     inputs: list[str] | dict[str, str] | None = Field(None, description="Files or URLs to stage before the flow runs.")
     outputs: list[str] | dict[str, str] | None = Field(None, description="Files to stage once the flow has run.")
+    code: str | list[str] | None = Field(None, description="Folders or files of the worker's to send with the job.")
+    requirements: str | list[str] | None = Field(
+        None, description="The job's packages, with Prefect among them: a list, or a file such as uv.lock."
+    )
     options: dict[str, dict[str, Any]] | None = Field(
         None, description='Native settings by backend, such as {"slurm": {"qos": "high"}}.'
     )

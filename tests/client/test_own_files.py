@@ -12,6 +12,7 @@ import pytest
 
 import gridjobs
 from gridjobs import InvalidSpec, JobFailed, JobSpec, Rejected
+from gridjobs.client.sharing import holds
 from gridjobs.client.sharing.board import FOLDER, Clash, Holder, entry_name
 from gridjobs.client.sharing.declared import Declared
 from gridjobs.client.sharing.deliveries import Delivery
@@ -171,6 +172,30 @@ async def test_the_hold_of_a_process_that_is_gone_expires_and_its_task_does_not_
         done = await drive(liver)
     assert (done.outcome.cause, site.delivered()) == ("staging", {"colon": "colon"})
     assert "took over its files" in done.message
+
+
+@pytest.mark.parametrize("stalls_in", ["_win", "copy_in"])
+async def test_a_task_that_stalls_until_its_hold_is_taken_over_overwrites_nothing(site, monkeypatch, stalls_in):
+    real, stalled, go_on = getattr(holds.Hold, stalls_in), asyncio.Event(), asyncio.Event()
+
+    async def stall_once(self, *arguments):
+        if not stalled.is_set():
+            stalled.set()
+            await go_on.wait()
+        await real(self, *arguments)
+
+    monkeypatch.setattr(holds.Hold, stalls_in, stall_once)
+    monkeypatch.setattr(holds.Hold, "keep_showing_life", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(holds, "_SHORTEST_SILENCE", 0)
+    async with site.connect(lost_after=0) as quiet, site.connect() as cluster:
+        liver = asyncio.ensure_future(quiet.submit(site.calls("liver")))
+        await stalled.wait()
+        lung = await submitted(site.calls("lung"), cluster)
+        go_on.set()
+        with pytest.raises(Rejected, match="another has taken over its files"):
+            await liver
+        site.open()
+        assert ((await drive(lung)).outcome.state, site.delivered()) == ("succeeded", {"lung": "lung"})
 
 
 async def test_a_key_that_comes_back_does_not_fetch_what_a_later_task_left(site):

@@ -3,12 +3,14 @@
 import functools
 import json as json_module
 import sys
+import threading
 
 import pytest
 
 import gridjobs
 from gridjobs import InvalidSpec, JobFailed, JobSpec
-from gridjobs.launch.function import function_spec, value_of
+from gridjobs.shipping.functions import function_spec
+from gridjobs.shipping.values import value_of
 
 pytestmark = pytest.mark.slow
 RATE = 3
@@ -61,21 +63,22 @@ def test_a_function_that_returns_no_json_fails(call):
     def odd(how):
         import sys
 
-        return {1} if how == "set" else "x" * 70_000 if how == "large" else sys.exit(0)
+        return {1} if how == "set" else sys.exit(0)
 
-    for how, message in (("set", "must return plain JSON"), ("large", "the limit is"), ("exit", "did not come back")):
+    for how, message in (("set", "set has no JSON form"), ("exit", "did not come back")):
         with pytest.raises(JobFailed, match=message):
             call(odd, [how])
 
 
 def test_a_function_that_cannot_travel_is_refused():
     def uses_global(x=None):
-        return RATE
+        return lock
 
-    with pytest.raises(InvalidSpec, match="uses 'RATE' from outside"):
+    lock = threading.Lock()
+    with pytest.raises(InvalidSpec, match="uses 'lock' from outside"):
         function_spec(uses_global)
     with pytest.raises(InvalidSpec, match="plain JSON"):
-        function_spec(uses_global, [object()])
+        function_spec(json_module.loads, [object()])
     with pytest.raises(InvalidSpec, match="defined with `def`"):
         function_spec(lambda: 1)
 

@@ -12,6 +12,7 @@ from prefect.settings import PREFECT_API_KEY, PREFECT_WORKER_QUERY_SECONDS, temp
 
 import gridjobs
 from gridjobs import JobHandle, JobSpec, Unsupported
+from gridjobs.client.targets import client_of
 from prefect_grid import GridWorker, SlurmCluster
 from prefect_grid.worker.job_variables import GridJobConfiguration, GridVariables
 from tests.prefect.helpers import SLURM, Here, side_by_side, variables, without_runner
@@ -29,9 +30,10 @@ def test_the_specs_fields_are_job_variables():
     program = {"script", "script_path", "args", "array", "max_parallel"}
     assert JobSpec.model_fields.keys() - GridVariables.model_fields.keys() == program
     template = GridWorker.get_default_base_job_template()
-    assert template["job_configuration"] == json.loads((GOLDEN / "prefect.json").read_text())["job_configuration"]
+    released = json.loads((GOLDEN / "prefect.json").read_text())["job_configuration"]
+    assert template["job_configuration"] == released | {name: f"{{{{ {name} }}}}" for name in ("code", "requirements")}
     spec = prepared(cpus=4, memory="8G", partition="", setup="module load python", labels={"team": "a"}).spec_for(
-        gridjobs.connect("local://")
+        client_of(gridjobs.connect("local://"))
     )
     assert (spec.name, spec.cpus, str(spec.memory), spec.partition) == ("brave-otter", 4, "8G", None)
     assert (spec.setup, spec.labels) == (("module load python",), {"team": "a"})
@@ -40,7 +42,9 @@ def test_the_specs_fields_are_job_variables():
 def test_the_api_key_is_a_secret_and_the_workers_own_settings_stay_behind():
     cluster = gridjobs.connect("slurm://")
     with temporary_settings({PREFECT_API_KEY: "hunter22", PREFECT_WORKER_QUERY_SECONDS: 1}):
-        spec = prepared(env={"PREFECT_API_AUTH_STRING": "me:hunter22"}, secrets={"DB": "hunter22"}).spec_for(cluster)
+        spec = prepared(env={"PREFECT_API_AUTH_STRING": "me:hunter22"}, secrets={"DB": "hunter22"}).spec_for(
+            client_of(cluster)
+        )
     assert spec.secrets.keys() == {"PREFECT_API_KEY", "PREFECT_API_AUTH_STRING", "DB"}
     assert not {"PREFECT_HOME", "PREFECT_WORKER_QUERY_SECONDS"} & spec.env.keys()
     assert "hunter22" not in repr(cluster.render(spec))
@@ -49,7 +53,7 @@ def test_the_api_key_is_a_secret_and_the_workers_own_settings_stay_behind():
 def test_a_backend_that_would_show_the_api_key_is_refused():
     cluster = gridjobs.connect("tes+https://funnel.example.org")
     with pytest.raises(Unsupported, match="cannot keep PREFECT_API_KEY secret"):
-        prepared(env={"PREFECT_API_KEY": "hunter22"}).spec_for(cluster)
+        prepared(env={"PREFECT_API_KEY": "hunter22"}).spec_for(client_of(cluster))
 
 
 @pytest.mark.slow

@@ -130,9 +130,9 @@ class LoopbackServer:
                 for name, value in {"Content-Type": kind, **reply.headers, "Content-Length": len(data)}.items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(data)
+                self.wfile.write(b"" if self.command == "HEAD" else data)
 
-            do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = serve
+            do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = serve
 
             def log_message(self, *_):
                 pass

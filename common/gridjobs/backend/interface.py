@@ -26,6 +26,7 @@ Control = Literal["hold", "release", "suspend", "resume", "requeue", "delete"]
 
 # What a backend honours by running `launch.script.job_script`.
 SCRIPTED_FIELDS = frozenset({"command", "script", "script_path", "args", "setup", "name", "workdir", "env"})
+SCRIPTED_FIELDS |= {"code", "requirements"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,8 @@ class Capabilities:
     `why_not`: for a field or action that it lacks, what the user can do instead.
     `output`: whether output can be read. `exit_codes`: whether the cluster itself tells a failure's exit code.
     `seals`: a spec's program runs inside `launch.script.job_script`, and so ends with a closing line.
+    `has_files`: the jobs' files can be read and written from here.
+    `personal_options`: those that the jobs which probe a node and build an environment must not inherit.
     `same_host`: only processes on the submitting host can reach the job. `same_process`: only the submitter can.
     """
 
@@ -46,12 +49,32 @@ class Capabilities:
     actions: frozenset[str] = frozenset()
     filters: frozenset[str] = frozenset()
     why_not: Mapping[str, str] = field(default_factory=dict)
+    personal_options: frozenset[str] = frozenset()
     native_arrays: bool = False
     output: bool = True
     exit_codes: bool = True
     seals: bool = True
+    has_files: bool = False
     same_host: bool = False
     same_process: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shipment:
+    """A spec's `code` and `requirements`, made ready for one cluster.
+
+    `identity`: those two fields by their content. `code`: the snapshot's digest. With files, that is in `store`, and
+    is unpacked into a folder under `folders`; without, it is `archive`, a tar.gz, which the backend sends.
+    `wrapper`: shell words that run the rest in the environment, with the text `helper` as `$GRID_TMP/helper`.
+    """
+
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    code: str = ""
+    store: str = ""
+    folders: str = ""
+    archive: bytes = field(default=b"", repr=False)
+    wrapper: str = ""
+    helper: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -69,6 +92,7 @@ class Submission:
     `own_folder`: `spec.workdir` is the task's own folder under the setting `scratch`.
     `looked_at`: when the look-up began that did not find the token; None for a key that was never sent.
     `former_fingerprint`: what an earlier release made of the same spec, where that differs.
+    `owners`: the element of each input and output that is named after its row.
     """
 
     spec: JobSpec
@@ -85,6 +109,8 @@ class Submission:
     own_folder: bool = False
     looked_at: datetime | None = None
     former_fingerprint: str | None = None
+    shipment: Shipment = Shipment()
+    owners: Mapping[str, int] = field(default_factory=dict)
 
     def is_known_by(self, fingerprint: str) -> bool:
         return fingerprint in (self.fingerprint, self.former_fingerprint)
@@ -238,6 +264,13 @@ class Backend(ABC, Generic[S]):
     async def max_array_size(self) -> int | None:
         """Return how many elements a native array may hold. Larger ones are split."""
         return None
+
+    async def base_folder(self) -> tuple[Host, str] | None:
+        """Return where the connection's own folders are, if the cluster's files can be used from here."""
+        return None
+
+    async def send_code(self, job: Submission) -> None:
+        """Without files: put `shipment.archive` where the job's `Stage.unpack` finds it, unless the request has it."""
 
     async def shared_folder(self, job: Submission) -> tuple[Host, str] | None:
         """Return where `stage_in` would copy to, if that is a folder which other tasks may use too."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Annotated, Any, ClassVar, Self, get_args
 from urllib.parse import SplitResult, urlsplit
 
@@ -13,6 +14,7 @@ from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec
 
 # A mapping, which URLs and forms can only give as JSON text.
 JsonObject = Annotated[dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
+PLATFORM = re.compile(r"3\.\d+-\w+-(glibc2\.\d+|musl|macos)", re.ASCII)
 
 
 class Settings(Checked):
@@ -41,6 +43,13 @@ class Settings(Checked):
     workdir: str | None = Field(
         None, description="One folder that all tasks share. Prefer scratch, which wins over it."
     )
+    store: str | None = Field(
+        None, description="Where code and environments are kept. The default is .gridjobs/store-USER under scratch."
+    )
+    platform: str | None = Field(
+        None, description="The nodes' Python, such as 3.13-x86_64-glibc2.28. The default is to ask one, by a job."
+    )
+    install_on_nodes: bool = Field(False, description="Take requirements from an index that the nodes reach.")
     defaults: JsonObject = Field({}, description="Spec fields for this site, under each job's own.")
     poll_interval: SecondsField | None = Field(None, description="Seconds between status calls.")
     retry_for: SecondsField = Field(120, description="Seconds for which a single call is retried. Waits never give up.")
@@ -60,10 +69,17 @@ class Settings(Checked):
         except InvalidSpec as error:
             raise ValueError(str(error)) from None
 
-    @field_validator("scratch")
+    @field_validator("scratch", "store")
     @classmethod
     def _check_scratch(cls, scratch: str | None) -> str | None:
         return as_word(scratch) if scratch else None
+
+    @field_validator("platform")
+    @classmethod
+    def _check_platform(cls, platform: str | None) -> str | None:
+        if platform and not PLATFORM.fullmatch(platform):
+            raise ValueError("write it like 3.13-x86_64-glibc2.28, 3.12-aarch64-musl or 3.12-aarch64-macos")
+        return platform or None
 
     @model_validator(mode="after")
     def _check_common(self) -> Self:
@@ -82,6 +98,10 @@ class Settings(Checked):
     def extra(self) -> str | None:
         """The extra of the gridjobs distribution that this connection needs."""
         return None
+
+    def own_folders(self) -> list[str]:
+        """Return the folders that jobs fill, which a snapshot leaves out if they are on this machine."""
+        return [folder for folder in (self.scratch, self.store) if folder]
 
     def is_for(self, backend_name: str) -> bool:
         return backend_name == self.backend_name

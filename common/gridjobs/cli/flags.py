@@ -49,6 +49,9 @@ class Owning:
     timeout: Annotated[str | None, _owning("--timeout", "DURATION", "Cancel after this long in all.")] = None
     queue_timeout: Annotated[str | None, _owning("--queue-timeout", "DURATION", "Cancel if still queued.")] = None
     allow_failures: Annotated[str | None, _owning("--allow-failures", "N|SHARE", "Elements that may fail.")] = None
+    outputs_on_failure: Annotated[bool, _owning("--outputs-on-failure", None, "Copy outputs after a failure too.")] = (
+        False
+    )
     resubmit: Annotated[bool, _owning("--resubmit", None, "Run a failed job again, changed to suit the cause.")] = False
     resubmit_with: Annotated[Words, _owning("--resubmit-with", "NAME=VALUE", "Such as max_memory=64G.")] = None
     checkpoint: Annotated[bool, _owning("--checkpoint", None, "Let the job save its work and go on.")] = False

@@ -9,9 +9,9 @@ from typing import Any
 from gridjobs.cli.files import read_text
 from gridjobs.cli.flags import Words
 from gridjobs.cli.pairs import pairs, typed
-from gridjobs.launch.function import MAX_MODULE_BYTES, module_spec
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
+from gridjobs.shipping.functions import MAX_MODULE_BYTES, module_spec
 
 
 def _value(what: str, word: str) -> Any:

@@ -22,7 +22,7 @@ from gridjobs.model.errors import InvalidSpec
 
 _AS_THEY_ARE = (
     *("setup", "name", "workdir", "image", "cpus", "memory", "gpus", "gpu_type", "disk", "tasks", "nodes"),
-    *("time_limit", "partition", "account", "spot", "max_parallel"),
+    *("time_limit", "partition", "account", "spot", "max_parallel", "code"),
 )
 _flag = partial(flag, panel="Job")
 _resource = partial(flag, panel="Resources")
@@ -54,6 +54,8 @@ class JobFlags:
     max_parallel: Annotated[int | None, _flag("--max-parallel", "N", "Elements that run at a time.")] = None
     inputs: Annotated[Words, _flag("--input", "[NAME=]PATH", "A file to copy to the job first.")] = None
     outputs: Annotated[Words, _flag("--output", "[NAME=]PATH", "A file of the job's to copy back to PATH.")] = None
+    code: Annotated[Words, _flag("--code", "PATH", "A folder or file to send, less what git ignores.")] = None
+    requirements: Annotated[Words, _flag("--requirements", "FILE|PACKAGE", "Such as uv.lock, or numpy.")] = None
     options: Annotated[Words, _flag("--option", "BACKEND.KEY=VALUE", "A native option: slurm.qos=high.")] = None
     cpus: Annotated[int | None, _resource("--cpus", "N", "CPUs for each task.")] = None
     memory: Annotated[str | None, _resource("--memory", "SIZE", "Memory for each task, such as 8G.")] = None
@@ -79,6 +81,7 @@ class JobFlags:
             array=self._array(),
             inputs=_files("inputs", self.inputs),
             outputs=_files("outputs", self.outputs),
+            requirements=self._requirements(),
             options=options,
         )
         if self.function is not None:
@@ -109,6 +112,13 @@ class JobFlags:
             raise InvalidSpec("Nothing to run; give a script, or a command after two dashes: -- python train.py")
         return {"command": rest or None}
 
+    def _requirements(self) -> str | Words:
+        words = self.requirements or []
+        files = [word for word in words if re.search(r"\.(txt|in|toml|lock|ya?ml)$", word) or _is_text_file(word)]
+        if files and words[1:]:
+            raise InvalidSpec(f"--requirements takes one file or any number of packages, and {files[0]} is a file")
+        return files[0] if files else words
+
     def _array(self) -> object:
         if self.array is not None and self.array.strip().isdecimal():
             count = int(self.array)
@@ -126,6 +136,10 @@ class JobFlags:
             raise InvalidSpec(f"--array: {error}") from None
         except IndexError:
             raise InvalidSpec(f"--array goes past the sheet's {len(rows)} rows, which count from 0") from None
+
+
+def _is_text_file(word: str) -> bool:
+    return os.path.isfile(word) and not word.endswith((".whl", ".tar.gz", ".zip"))
 
 
 def _script(path: str) -> str:

@@ -13,6 +13,7 @@ from rich.table import Table
 
 from gridjobs.cli.tables import brief_json, run_time, state_of
 from gridjobs.cli.terminal import Terminal, plain
+from gridjobs.client.shipper import CHORE_NAMES
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done
 from gridjobs.model import JobHandle, JobState, JobStatus
@@ -43,7 +44,7 @@ class Progress(Reporter):
         self._terminal.lines(map(self.masked, lines), aside=self._as_json)
 
     async def changed(self, cluster: str, status: JobStatus) -> None:
-        if status.handle.refs or status.state is JobState.QUEUED:
+        if (status.handle.refs or status.state is JobState.QUEUED) and status.name not in CHORE_NAMES.values():
             self.submitted[cluster, status.handle] = None
         if status.state.ended:
             self._live.pop((cluster, status.handle), None)

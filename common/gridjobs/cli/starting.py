@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import signal
 from collections.abc import Awaitable, Callable
@@ -14,7 +15,6 @@ from gridjobs.cli.job import JobFlags
 from gridjobs.cli.progress import Progress
 from gridjobs.cli.terminal import Terminal, plain
 from gridjobs.concurrency import finish
-from gridjobs.launch.function import value_of
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
@@ -22,6 +22,7 @@ from gridjobs.lifecycle.steps import Done
 from gridjobs.model import JobSpec, JobState
 from gridjobs.model.errors import InvalidSettings, InvalidSpec, Rejected, Unsupported
 from gridjobs.placement import planner
+from gridjobs.shipping import values
 
 
 def _spec(job: JobFlags, progress: Progress) -> JobSpec:
@@ -73,7 +74,9 @@ async def run(
     if as_json:
         terminal.json(done.outcome.to_dict())
     elif job.function is not None and done.outcome.state is JobState.SUCCEEDED:
-        terminal.lines([progress.masked(json.dumps(value_of(done.outcome), ensure_ascii=False))])
+        warn = functools.cache(lambda: progress.warning("JSON has no NaN or infinity, so those are shown as null"))
+        value = values.plain(values.value_of(done.with_values()), warn, dates=False)
+        terminal.lines([progress.masked(json.dumps(value, ensure_ascii=False))])
     return exits.code_of(done.outcome)
 
 

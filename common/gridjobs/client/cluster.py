@@ -9,13 +9,13 @@ import logging
 import uuid
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from signal import Signals
 from typing import Any, Self
 
-from gridjobs.backend import Control, Settings, registry
-from gridjobs.client import output, submitter
+from gridjobs.backend import Control, Settings, Shipment, registry
+from gridjobs.client import output, shipper, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.submitter import Order
 from gridjobs.client.targets import settings_for
@@ -83,6 +83,7 @@ class Cluster:
         order = Order(spec=spec, key=uuid.uuid4().hex if key is None else submitter.check_key(key), new=key is None)
         if isinstance(spec, JobSpec):
             submitter.refuse_if_unattended(self._client.backend, spec)
+            order = replace(order, shipment=await self._ship(submitter.resolve(self._client.backend, spec)))
         waited = False
 
         async def attempt() -> JobHandle:
@@ -101,6 +102,18 @@ class Cluster:
             if error.maybe_done:
                 error.add_note(f"The job may exist. Submitting again with key={order.key!r} finds it.")
             raise
+
+    async def _ship(self, spec: JobSpec) -> Shipment:
+        """Wait for the chores here, as no task does. Others may be waiting for them too, so they are left to end."""
+        session, state = self._client.session, shipper.Readiness()
+        if not shipper.is_needed(session, spec):
+            return Shipment()
+        steps = shipper.Shipper(session, spec, state, log.info)
+        while not isinstance(step := await steps.next(), Shipment):
+            (job, key), asked_at = shipper.chore_order(session, spec, state, step), datetime.now(UTC)
+            status = await self.wait(await submitter.submit(session, Order(spec=job, key=key, any_spec=True)))
+            state.heed(step, status, asked_at, await output.last_lines(session, status.handle, None, 20))
+        return step
 
     async def attach(self, native_id: str | int) -> JobHandle:
         """Return the handle of a job that was started elsewhere."""

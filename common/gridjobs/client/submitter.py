@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import posixpath
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial, reduce
 from typing import Any
 
-from gridjobs.backend import Backend, Found, Submission, registry
-from gridjobs.client import arrays, masking
+from gridjobs.backend import Backend, Found, Shipment, Submission, registry
+from gridjobs.client import arrays, masking, shipper
 from gridjobs.client.session import Session
 from gridjobs.client.sharing.holds import Owner, holding
 from gridjobs.concurrency import each, finish
-from gridjobs.launch.function import steady
 from gridjobs.launch.script import row_bytes
 from gridjobs.model import JobHandle, JobRef, JobSpec, fingerprint_of, merge, suggest, token_of
 from gridjobs.model.errors import AuthError, GridError, InvalidSpec, Rejected, Unavailable, Unsupported
+from gridjobs.model.file_names import by_row
+from gridjobs.shipping.calls import as_first_released, steady, value_files
 
 MAX_KEY_LENGTH = 4096
 _CREATES_AT_ONCE = 8
 # What our own lines take of a script, at the most.
-_OWN_BYTES = 16 * 1024
+_OWN_BYTES = 48 * 1024
+_FILE_BYTES = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,7 @@ class Order:
     sealed: bool = False
     looked_at: datetime | None = None
     owner: Owner | None = None
+    shipment: Shipment = field(default_factory=Shipment)
     in_flight: set[str] = field(default_factory=set, compare=False)
 
 
@@ -66,11 +69,13 @@ def resolve(backend: Backend[Any], spec: JobSpec) -> JobSpec:
         raise InvalidSpec(f"Expected a JobSpec, such as JobSpec(command=...), not {type(spec).__name__}")
     settings, can = backend.settings, backend.capabilities
     defaults = {"workdir": settings.workdir, **settings.defaults} if settings.workdir else settings.defaults
-    if settings.scratch:
+    if settings.scratch or spec.code or defaults.get("code"):
         defaults = {name: value for name, value in defaults.items() if name != "workdir"}
     spec = backend.interpret(spec).over(defaults)
     if settings.scratch and "workdir" not in can.fields:
         raise backend.unsupported("scratch")
+    if value_files(spec) and not can.has_files:
+        raise Unsupported(f"The function's arguments are too large for {settings.title}, whose files cannot be reached")
     if spec.gpu_type and spec.gpus is None:
         raise InvalidSpec("Invalid job spec: gpu_type needs gpus, the number of cards for each task")
     if spec.max_parallel and spec.array is None:
@@ -83,6 +88,9 @@ def resolve(backend: Backend[Any], spec: JobSpec) -> JobSpec:
         known = {name for model in registry.installed() for name in registry.option_names(model)}
         for name in sorted(unknown - known):
             raise InvalidSpec(f"options are grouped by backend, and none is called {name!r}; {suggest(name, known)}")
+    if (spec.code or spec.requirements) and not spec.has_program:
+        raise InvalidSpec("code and requirements are for a command, script or script_path, and the job has none")
+    by_row(spec)
     if not spec.has_program and not own_options(backend, spec):
         raise InvalidSpec("The job has nothing to run; give command, script or script_path")
     return spec
@@ -90,7 +98,7 @@ def resolve(backend: Backend[Any], spec: JobSpec) -> JobSpec:
 
 def own_options(backend: Backend[Any], spec: JobSpec) -> dict[str, Any]:
     names = sorted(registry.option_names(type(backend.settings)))
-    return functools.reduce(merge, (spec.options.get(name, {}) for name in names), {})
+    return reduce(merge, (spec.options.get(name, {}) for name in names), {})
 
 
 def refuse_if_unattended(backend: Backend[Any], spec: JobSpec) -> None:
@@ -111,10 +119,11 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
                 "elements in turn: use gridjobs.run or an engine's task"
             )
         spec = spec.replace(max_parallel=None)
-    identity, options = steady(order.spec), own_options(backend, spec)
-    fingerprint, family = fingerprint_of(identity), token_of(order.family or order.key)
-    former = None if identity is order.spec else fingerprint_of(order.spec)
-    scratch = backend.settings.scratch if spec.workdir is None and spec.has_program else None
+    identity, options, shipment = steady(order.spec), own_options(backend, spec), order.shipment
+    fingerprint = fingerprint_of(identity.model_copy(update=shipment.identity) if shipment.identity else identity)
+    family, earlier = token_of(order.family or order.key), as_first_released(order.spec)
+    former = fingerprint_of(earlier) if earlier else None
+    scratch = (shipment.folders or backend.settings.scratch) if spec.workdir is None and spec.has_program else None
     if scratch:
         spec = spec.model_copy(update={"workdir": posixpath.join(scratch, family)})
     return [
@@ -132,8 +141,12 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
             avoid_nodes=order.avoid_nodes,
             variables=order.variables,
             warn_after=order.warn_after,
+            shipment=shipment,
+            owners=owners,
         )
-        for number, part in enumerate(_split(spec, size if native else 1, backend.max_script_bytes))
+        for number, (part, owners) in enumerate(
+            map(by_row, _split(spec, size if native else 1, backend.max_script_bytes))
+        )
     ]
 
 
@@ -142,7 +155,8 @@ def _split(spec: JobSpec, size: int | None, most: int | None) -> list[JobSpec]:
         return arrays.split(spec, size)
     texts = [spec.script or "", *(spec.command or ()), *spec.args, *spec.setup, *spec.env, *spec.env.values()]
     room = most - _OWN_BYTES - row_bytes({"program": "".join(texts)})
-    return arrays.split(spec, size, (lambda index: row_bytes(rows[index])) if room > 0 else None, room)
+    files = _FILE_BYTES * sum("{" in inside for inside in (*spec.inputs, *spec.outputs))
+    return arrays.split(spec, size, (lambda index: row_bytes(rows[index]) + files) if room > 0 else None, room)
 
 
 async def _parts(session: Session, order: Order, spec: JobSpec, patience: float | None) -> list[Submission]:
@@ -210,18 +224,26 @@ async def submit(session: Session, order: Order, patience: float | None = None) 
         for job in jobs:
             masking.remember(job.token, spec)
         refs = {job.token: _adopt(backend, known[job.token], job, order) for job in jobs if job.token in known}
-        made: list[JobHandle] = []
-        if jobs and not refs and (spec.inputs or spec.outputs):
+        hold = None
+        if jobs and (spec.inputs or spec.outputs or order.shipment.code) and not refs:
+            # The parts of an array share one folder.
+            whole = replace(jobs[0], spec=by_row(spec)[0].model_copy(update={"workdir": jobs[0].spec.workdir}))
             owner = order.owner or Owner(token_of(order.key), f"the job {spec.name or order.key!r}", fetches=False)
             try:
-                made = await stack.enter_async_context(holding(session, jobs[0], owner, order.in_flight, patience))
+                if order.shipment.code:
+                    await session.call(lambda: shipper.deliver_code(session, whole), patience=patience)
+                if spec.inputs or spec.outputs:
+                    hold = await stack.enter_async_context(holding(session, whole, owner, order.in_flight, patience))
                 if spec.inputs:
-                    await session.call(lambda: backend.stage_in(jobs[0]), patience=patience)
+                    copy_in = partial(hold.copy_in, whole.spec) if hold else partial(backend.stage_in, whole)
+                    await session.call(copy_in, patience=patience)
             except GridError as error:
                 raise _own_copy(error, maybe_done=False) from error.__cause__
         await _create_all(session, order, jobs, refs, patience)
-        made.append(JobHandle(backend.settings.backend_name, tuple(refs[job.token] for job in jobs)))
-    return made[0]
+        handle = JobHandle(backend.settings.backend_name, tuple(refs[job.token] for job in jobs))
+        if hold:
+            hold.handle = handle
+    return handle
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,7 @@ Interrupted = Callable[[BaseException], None]
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
-def _loop() -> asyncio.AbstractEventLoop:
+def shared_loop() -> asyncio.AbstractEventLoop:
     # By process id, as a forked child inherits the loop but not its thread.
     pid = os.getpid()
     if pid not in _loops:
@@ -34,7 +34,7 @@ class _Errand(Generic[T]):
     def __init__(self, work: Coroutine[Any, Any, T], interrupted: Interrupted | None) -> None:
         self.ended: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
         self._interrupted = interrupted
-        self._loop = _loop()
+        self._loop = shared_loop()
         self._loop.call_soon_threadsafe(self._start, work)
 
     def _start(self, work: Coroutine[Any, Any, T]) -> None:

@@ -5,5 +5,8 @@ Those here describe a task, and are quick to load while a DAG is parsed. Those i
 
 from gridjobs.backend import Settings, registry
 from gridjobs.backend.registry import DEFAULT_URL
-from gridjobs.launch.function import check_function, function_spec, steady, value_of
 from gridjobs.model import MAX_SCRIPT_BYTES, describe, digest, merge, parse_seconds, suggest
+from gridjobs.model.file_names import as_pattern
+from gridjobs.shipping.calls import as_first_released, steady
+from gridjobs.shipping.functions import Shipped, check_function, check_serializer, discard
+from gridjobs.shipping.values import plain, value_of

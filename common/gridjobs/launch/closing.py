@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from shlex import quote
 from typing import Any
 
+from gridjobs.backend import Submission
 from gridjobs.launch.result import MARK, MAX_RESULT_BYTES, decode_result
-from gridjobs.model import JobSpec, digest
+from gridjobs.model import digest
 
 # Reading a larger output once more would take a noticeable part of the job's time.
 MAX_CHECKSUM_BYTES = 256 * 2**20
@@ -175,24 +176,33 @@ done 4>&1 5>&2
   { grid_facts=${grid_facts% log=*}; grid_say; }"""
 
 
-def _stamped(spec: JobSpec) -> list[tuple[str, str]]:
-    paths = list(spec.outputs)[:MAX_STAMPS]
-    return [(_fact_of(path), quote(f"./{posixpath.normpath(path)}")) for path in paths]
+def _for_outputs(job: Submission, line: Callable[[str, str], str]) -> list[str]:
+    """Return a line for each output, from its fact and its path. One that is an element's own is only its to run."""
+    lines: dict[int | None, list[str]] = {}
+    for path in job.spec.outputs:
+        own = lines.setdefault(job.owners.get(path), [])
+        own += [line(_fact_of(path), quote(f"./{posixpath.normpath(path)}"))] * (len(own) < MAX_STAMPS)
+    shared, cases = (
+        lines.pop(None, []),
+        [f"{index}) {'; '.join(own)} ;;" for index, own in lines.items() if index is not None],
+    )
+    return [*shared, *(["case $GRID_ARRAY_INDEX in", *cases, "esac"] if cases else [])]
 
 
-def before_program(spec: JobSpec) -> Iterator[str]:
+def before_program(job: Submission) -> list[str]:
     """Return lines that note how the declared outputs look before the program has run."""
-    kind = "-f" if spec.array else "-e"
-    for fact, path in _stamped(spec):
-        yield f"[ ! {kind} {path} ] || grid_{fact}=$(grid_look {path})"
+    kind = "-f" if job.spec.array else "-e"
+    return _for_outputs(job, lambda fact, path: f"[ ! {kind} {path} ] || grid_{fact}=$(grid_look {path})")
 
 
-def definitions(token: str, spec: JobSpec, *, in_file: bool, has_files: bool) -> Iterator[str]:
+def definitions(job: Submission, *, in_file: bool, has_files: bool) -> Iterator[str]:
     """Return lines that define `grid_close`, which writes the closing line for `$grid_code`.
 
     `in_file`: into the folder `$grid_seal`, rather than the output. `has_files`: the submitter copies the outputs.
     """
-    stamped = _stamped(spec) if has_files else []
+    token, spec = job.token, job.spec
+    stamp = '[ "$grid_code" != 0 ] || grid_stamp {0} {1} "$grid_{0}"'
+    stamped = _for_outputs(job, stamp.format) if has_files else []
     yield f'grid_id="{_PREFIX}{token}.$GRID_ARRAY_INDEX.$GRID_RANK"; grid_late=; unset GRID_RESULT GRID_TMP'
     if in_file:
         yield "grid_closing=$grid_seal/${grid_job}_$GRID_ARRAY_INDEX.end"
@@ -209,7 +219,6 @@ def definitions(token: str, spec: JobSpec, *, in_file: bool, has_files: bool) ->
     elif stamped and in_file:
         earlier = len(spec.array.indices if spec.array else ()) - _LAST_ELEMENTS
         yield f'set -- "$grid_seal/$grid_job"_*.end; [ $# -lt {earlier} ] || grid_folders=1'
-    for fact, path in stamped:
-        yield f'[ "$grid_code" != 0 ] || grid_stamp {fact} {path} "$grid_{fact}"'
+    yield from stamped
     yield _TO_FILE if in_file else "grid_say"
     yield "}"

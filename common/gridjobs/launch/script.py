@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from shlex import join, quote
 
 from gridjobs.backend import Submission
-from gridjobs.launch import closing, seal
+from gridjobs.launch import closing, project, seal
 from gridjobs.launch.variables import check_variables
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
@@ -46,6 +46,8 @@ class Stage:
     `on_claim`: lines that only the job which has won its key runs.
     `on_close`: lines right after the closing line, in which `grid_say` prints it and the result once more.
     `has_files`: the submitter copies the job's outputs, so the closing line describes them.
+    `unpack`: without files, a line that fills `$GRID_CODE` from what the backend has sent; else the script holds it.
+    `code_here`: the job's folder is its alone, and gets the code.
     `closes`: false for a part of a native job, whose output is the user's alone.
     """
 
@@ -66,6 +68,8 @@ class Stage:
     on_claim: Sequence[str] = ()
     on_close: Sequence[str] = ()
     has_files: bool = False
+    unpack: str = ""
+    code_here: bool = False
     closes: bool = True
 
 
@@ -83,7 +87,7 @@ def job_script(job: Submission, stage: Stage | None = None) -> str:
     if not spec.has_program:
         raise InvalidSpec("The job has nothing to run; give command, script or script_path")
     check_variables(spec)
-    start = "\n".join([*stage.before, *_user_lines(spec), _exec_line(spec, stage)])
+    start = "\n".join([*stage.before, *_user_lines(spec), *project.path_lines(job), _exec_line(job, stage)])
     lines = [
         *stage.header,
         *_index_lines(spec, stage),
@@ -92,9 +96,12 @@ def job_script(job: Submission, stage: Stage | None = None) -> str:
         *(seal.claim_lines(job.token, stage.ledger, stage.on_exit, stage.on_claim) if stage.ledger else stage.on_claim),
         *_ending_lines(job, stage),
         *_folder_lines(job),
+        *project.code_lines(job, stage.unpack, here=stage.code_here),
+        *(['printf %s "$PWD" >"$GRID_TMP/workdir"'] if spec.script else []),
+        *(_write(job.shipment.helper, "helper") if job.shipment.helper else []),
         *_write(start, "start"),
         *(_write(spec.script, "script") if spec.script else []),
-        *(closing.before_program(spec) if stage.has_files else ()),
+        *(closing.before_program(job) if stage.has_files else ()),
         *_run_lines(job, stage),
         '[ "$grid_code" -gt 128 ] && [ -s "$GRID_TMP/note" ] && grid_signal=$((grid_code - 128))',
         'grid_end "$grid_code"',
@@ -105,7 +112,7 @@ def job_script(job: Submission, stage: Stage | None = None) -> str:
 def _ending_lines(job: Submission, stage: Stage) -> Iterator[str]:
     """Define `grid_end CODE [COMPLAINT]`, the script's one way out."""
     if stage.closes:
-        yield from closing.definitions(job.token, job.spec, in_file=bool(stage.ledger), has_files=stage.has_files)
+        yield from closing.definitions(job, in_file=bool(stage.ledger), has_files=stage.has_files)
     yield 'grid_signal=; grid_own=; grid_end() { grid_code=$1; [ -z "$2" ] || echo "gridjobs: $2" >&2'
     if stage.closes:
         yield from ("grid_close", *stage.on_close)
@@ -194,10 +201,11 @@ def _user_lines(spec: JobSpec) -> Iterator[str]:
         yield f"eval {quote(line)} || {{ grid_code=$?; {complain}; exit $grid_code; }}"
 
 
-def _exec_line(spec: JobSpec, stage: Stage) -> str:
+def _exec_line(job: Submission, stage: Stage) -> str:
+    spec = job.spec
     ranks = "; ".join([*_expansions(stage.rank_variables), 'exec "$@"'])
     words = ("exec", stage.launcher, f"/bin/sh -c {quote(ranks)} sh" if stage.rank_variables else "", stage.container)
-    return " ".join(word for word in (*words, _program(spec), join(spec.args)) if word)
+    return " ".join(word for word in (*words, job.shipment.wrapper, _program(spec), join(spec.args)) if word)
 
 
 def _program(spec: JobSpec) -> str:

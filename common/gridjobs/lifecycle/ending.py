@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from gridjobs.client import closings, output
+from gridjobs.client import arrays, closings, output
 from gridjobs.client.sharing import holds
 from gridjobs.concurrency import each, first_of
 from gridjobs.lifecycle import outputs, retry, verdict
@@ -50,15 +50,20 @@ async def collect(task: Task, job: JobEntry, reporter: Reporter) -> None:
     await reporter.tell(job.cluster, job.status)
 
 
-async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Reporter) -> bool:
-    """Copy the outputs of a job that made its replica succeed. Return False if that must be tried again later."""
+def _errand(task: Task, record: Record, job: JobEntry, *, failed_too: bool = False) -> outputs.Errand:
+    """An output that is named after a row is its element's, and is owed only if that has succeeded."""
     assert job.status is not None
-    ending, refs, jobs = record.ending_of(job), job.status.handle.refs, record.current
-    if not (refs and (ending.outputs or ending.inputs)):
-        return True
-    errand = outputs.Errand(
+    ending, jobs, latest = record.ending_of(job), record.current, verdict.units(record, job.replica)
+    makers = {}
+    for inside, index in ending.owners.items():
+        maker, item = latest.get(index, (job, job.status))
+        if item.state is JobState.SUCCEEDED and maker.status:
+            makers[inside] = arrays.holder(maker.status.handle, index), index, item
+    owed = (inside for inside in ending.outputs if failed_too or inside in makers or inside not in ending.owners)
+    return outputs.Errand(
         status=job.status,
-        outputs=ending.outputs,
+        outputs={inside: ending.outputs[inside] for inside in owed},
+        makers=makers,
         inputs=ending.inputs,
         delivery=task.delivery(record),
         since=min((other.sent_at for other in jobs if other.sent_at), default=now()).timestamp(),
@@ -66,8 +71,32 @@ async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Rep
         alone=not any(other.replica for other in jobs),
         first=job.attempt == 1 or not task.is_piecewise,
     )
+
+
+async def salvage(task: Task, record: Record, job: JobEntry, reporter: Reporter) -> None:
+    """Copy what a replica that has failed has left: its succeeded elements' files, and on request all."""
+    assert job.status is not None
+    wanted = task.options.outputs_on_failure
+    states = {item.state for _, item in verdict.units(record, job.replica).values()}
+    if job.stop in ("cancelled", "decided") or job.outputs_missing or not job.status.handle.refs:
+        return
+    if (wanted or JobState.SUCCEEDED in states) and task.cluster(job).backend.capabilities.has_files:
+        errand = replace(_errand(task, record, job, failed_too=wanted), salvaging=True)
+        try:
+            for warning in await outputs.fetch(task.cluster(job).session, errand) if errand.outputs else ():
+                reporter.warning(f"Of job {job.status.handle.id}, which has failed, {warning}")
+        except GridError as error:
+            reporter.warning(f"Not all outputs of job {job.status.handle.id}, which has failed, were copied: {error}")
+
+
+async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Reporter) -> bool:
+    """Copy the outputs of a job that made its replica succeed. Return False if that must be tried again later."""
+    assert job.status is not None
+    ending, refs = record.ending_of(job), job.status.handle.refs
+    if not (refs and (ending.outputs or ending.inputs)):
+        return True
     try:
-        for warning in await outputs.fetch(task.cluster(job).session, errand):
+        for warning in await outputs.fetch(task.cluster(job).session, _errand(task, record, job)):
             reporter.warning(f"Job {refs[0].id} succeeded, but {warning}")
             job.status = _warned(job.status, warning)
     except (Unavailable, AuthError) as error:

@@ -8,7 +8,7 @@ import os
 import posixpath
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gridjobs.client import arrays, closings
@@ -18,7 +18,7 @@ from gridjobs.client.sharing.declared import is_named_like_a_file, sha256_of
 from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.concurrency import each
 from gridjobs.launch.closing import Closing, Stamp
-from gridjobs.model import JobSpec, JobState, JobStatus
+from gridjobs.model import ElementStatus, JobRef, JobSpec, JobState, JobStatus
 from gridjobs.model.errors import Rejected
 from gridjobs.transport.hosts import Host, staging
 
@@ -29,7 +29,10 @@ _LAST_ELEMENTS = 40
 
 @dataclass(frozen=True, kw_only=True)
 class Errand:
-    """`since`: when the task began. `alone`: it has no other replica. `first`: no earlier job has done a part."""
+    """`since`: when the task began. `alone`: it has no other replica. `first`: no earlier job has done a part.
+
+    `makers`: the job, element and status behind each output that is one element's. `salvaging`: the task has failed.
+    """
 
     status: JobStatus
     outputs: dict[str, str]
@@ -39,6 +42,8 @@ class Errand:
     own_folder: str
     alone: bool
     first: bool
+    makers: Mapping[str, tuple[JobRef, int, ElementStatus]]
+    salvaging: bool = False
 
 
 class _NotYet(Exception):
@@ -125,14 +130,19 @@ class _Fetching:
         deadline = closings.deadline_for(self.session, status.handle.refs[0], status)
         problems = []
         for inside, outside in self.errand.outputs.items():
-            stamps = [stamp for line in lines if (stamp := line.stamp(inside))]
+            own = lines
+            if maker := self.errand.makers.get(inside):
+                own = [line] if (line := (await closings.arrival_of(self.session, *maker)).closing) else []
+            stamps = [stamp for line in own if (stamp := line.stamp(inside))]
             # Each element has seen what was there when it ended, and the fullest view is the latest.
             stamp = max(stamps, key=lambda stamp: (stamp.files or 0, stamp.size), default=None)
             if stamps and all(stamp.old for stamp in stamps):
                 self._warn_of_age(inside)
             try:
-                if status.elements is None and self.is_shared and lines and lines[0].lacks(inside):
+                if (maker or status.elements is None) and self.is_shared and own and own[0].lacks(inside):
                     raise self.host.refusal("find", posixpath.join(self.folder, inside), staging.missing(inside))
+                if self.errand.salvaging and not maker:
+                    self.warnings.append(f"the output {inside!r} is copied as it was left, and may be partial or old")
                 await self._copy(inside, outside, stamp, deadline)
             except Rejected as error:
                 problems.append(staging.not_copied(inside, error))
@@ -176,7 +186,9 @@ class _Fetching:
         await self.check_unspoilt()
         is_folder = await asyncio.to_thread(os.path.isdir, copy)
         # Elements, replicas and, in a folder, other tasks may all have written there since.
-        exactly = errand.status.elements is None and not (self.is_shared and (is_folder or not errand.alone))
+        exactly = (errand.status.elements is None or inside in errand.makers) and not (
+            self.is_shared and (is_folder or not errand.alone)
+        )
         if stamp and not await asyncio.to_thread(_fits, stamp, copy, exactly=exactly):
             if not self.last_try:
                 raise _NotYet

@@ -78,6 +78,7 @@ class RunOptions(Checked):
     resubmit: Annotated[Resubmit | None, BeforeValidator(_switch)] = None
     checkpoint: Annotated[Checkpoint | None, BeforeValidator(_switch)] = None
     allow_failures: Annotated[int | float, PlainValidator(_allowance)] = 0
+    outputs_on_failure: bool = False
     strategy: Annotated[str | UserStrategy, PlainValidator(check_strategy)] = "in_order"
     replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] = 1
     per_cluster: dict[str, dict[str, Any]] = Field(default={})

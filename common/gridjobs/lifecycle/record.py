@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from gridjobs.client.shipper import Chore, Readiness
 from gridjobs.concurrency import Batcher
 from gridjobs.model import JobHandle, JobStatus, parse_indices
 from gridjobs.model.errors import GridError
@@ -73,6 +74,8 @@ class Ending(BaseModel):
     inputs: tuple[str, ...] = ()
     # Its result is a function's value, in a wrapping.
     is_function: bool = False
+    # The element of each output that is named after its row.
+    owners: dict[str, int] = Field(default={})
 
 
 class JobEntry(BaseModel):
@@ -89,6 +92,8 @@ class JobEntry(BaseModel):
     name: str | None = None
     indices: str | None = None
     why: str = ""
+    # Not the user's job, but one that gets its cluster ready. It has no replica, and no part in the verdict.
+    chore: Chore | None = None
 
     # What earlier attempts have taught, and what they have used up.
     changes: dict[str, Any] = Field(default={})
@@ -162,6 +167,7 @@ class Record(BaseModel):
     # A digest of the data that the jobs since the last start-over work on, and the try in which that last changed.
     subject: str | None = None
     changed_in: str | None = None
+    readiness: dict[str, Readiness] = Field(default={})
 
     @classmethod
     def new(cls, turn: Turn) -> Record:
@@ -180,8 +186,8 @@ class Record(BaseModel):
 
     @property
     def current(self) -> list[JobEntry]:
-        """The jobs since the task was last started over."""
-        return [job for job in self.jobs if job.epoch == self.epoch]
+        """The user's jobs since the task was last started over."""
+        return [job for job in self.jobs if job.epoch == self.epoch and not job.chore]
 
     def ending_of(self, job: JobEntry) -> Ending:
         return self.endings.get(job.ending or "") or Ending()

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from gridjobs.client.masking import Mask
-from gridjobs.launch.function import traceback_in
 from gridjobs.model import ElementStatus, JobStatus
+from gridjobs.shipping.values import traceback_in
 
 E = TypeVar("E", bound=ElementStatus)
 
@@ -33,7 +33,9 @@ class Reporter:
 
         def mask(item: E) -> E:
             traceback = traceback_in(item.result)
-            result = {"traceback": self.masked(traceback)} if traceback else item.result
+            # The exception itself would show the secret too.
+            is_clean = not traceback or self.masked(traceback) == traceback
+            result = item.result if is_clean else {"traceback": self.masked(traceback or "")}
             return replace(item, reason=self.masked(item.reason), result=result)
 
         if not self._mask or not status.elements:

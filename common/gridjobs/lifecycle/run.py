@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 
 from gridjobs.client import arrays, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency import each
-from gridjobs.lifecycle import ending, starting, stopping, verdict, webhook
+from gridjobs.lifecycle import chores, ending, large_values, starting, stopping, verdict, webhook
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import VERSION, JobEntry, Ledger, MemoryStore, Record, Store, Turn, now
 from gridjobs.lifecycle.report import Reporter
@@ -17,6 +18,7 @@ from gridjobs.lifecycle.steps import Done, News, Wait, Watched
 from gridjobs.lifecycle.task import Task
 from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus, Outcome
 from gridjobs.model.errors import GridError, InvalidSpec
+from gridjobs.shipping.snapshot import Snapshot
 
 _NEED_AN_OWNER = ("timeout", "queue_timeout", "resubmit", "checkpoint", "webhook")
 _PATIENCE = 10
@@ -35,15 +37,17 @@ class Run:
         reporter: Reporter | None = None,
         *,
         detach: bool = False,
+        code: Snapshot | None = None,
     ) -> None:
         self.clusters = clusters
         self.reporter = reporter or Reporter()
         self._options = options or RunOptions()
         self._turn = turn or Turn()
-        self._task = Task(spec, clusters, self._options, self._turn)
+        self._task = Task(spec, clusters, self._options, self._turn, code)
         self._store = store or MemoryStore()
         self._detach = detach
         self._ledger: Ledger | None = None
+        self._is_new_try = False
         specs = self._task.specs.values()
         self.reporter.hide(secret.get_secret_value() for each_spec in specs for secret in each_spec.secrets.values())
         if detach:
@@ -61,6 +65,9 @@ class Run:
             if job.stop is None:
                 self._task.cluster(job)
         await self._catch_up(record, news or News())
+        if self._is_new_try:
+            chores.begin_anew(record)
+            self._is_new_try = False
         refusals: list[GridError | None] = []
         while True:
             self._mark_stops(record)
@@ -77,7 +84,7 @@ class Run:
         await each(self._keep_up, record.open)
         await self._announce(record)
         await ledger.save()
-        if self._detach and record.open and all(job.handle and not job.stop for job in record.open):
+        if self._detach and record.open and all(job.handle and not (job.stop or job.chore) for job in record.open):
             return self._detached(record)
         if record.open:
             return self._wait(record)
@@ -87,7 +94,10 @@ class Run:
             if len({str(error) for error in errors}) == 1:
                 raise errors[0]
             raise type(errors[-1])("No cluster took the job:" + "".join(f"\n  {error}" for error in errors))
-        return await verdict.conclude(record, self._options, self.clusters, self.reporter)
+        done = await verdict.conclude(record, self._options, self.clusters, self.reporter)
+        if done.is_function:
+            return replace(done, whole_result=await large_values.read_in(done.outcome.result, record, self.clusters))
+        return done
 
     async def cancel(self) -> None:
         """Cancel the task's jobs, also one whose submit was cut off. Call it only once `advance` has returned."""
@@ -114,6 +124,7 @@ class Run:
             timeout = self._options.timeout
             record.deadline = None if timeout is None else now() + timedelta(seconds=timeout)
             record.try_id, record.generation, record.announced = turn.try_id, turn.generation, []
+            self._is_new_try = True
         self._ledger = Ledger(record, self._store)
         return self._ledger
 
@@ -133,7 +144,7 @@ class Run:
             record.subject = task.subject
             return False
         if not any(job.handle or job.sent_at for job in record.current):
-            record.jobs, record.plan = [job for job in record.jobs if job.epoch != record.epoch], None
+            record.jobs, record.plan = [job for job in record.jobs if job.epoch != record.epoch or job.chore], None
             return True
         what = "The task's rows, arguments, variables or inputs have changed"
         if record.changed_in == record.try_id:
@@ -148,7 +159,8 @@ class Run:
         for job in record.jobs:
             job.closed, job.stop, job.not_before = False, None, None
         stopping.mark(record.jobs, "cancelled")
-        record.epoch, record.plan = record.epoch + 1, None
+        record.epoch, record.plan, record.readiness = record.epoch + 1, None, {}
+        self._task.shipments.clear()
 
     def _same_elements(self, record: Record) -> bool:
         first = [job for job in record.current if job.replica == 0 and job.cluster in self.clusters]
@@ -160,9 +172,11 @@ class Run:
     def _inherit(self, record: Record) -> None:
         if verdict.has_succeeded(record, self._options):
             return
+        for job in record.jobs:
+            job.redo |= bool(job.chore and job.ended)
         if not any(job.handle or job.sent_at for job in record.current):
             # Nothing was ever started, so the clusters are worth asking again.
-            record.jobs, record.plan = [job for job in record.jobs if job.epoch != record.epoch], None
+            record.jobs, record.plan = [job for job in record.jobs if job.epoch != record.epoch or job.chore], None
         won = {number for number, replica in verdict.finished(record, self._options).items() if replica.succeeded}
         for replica in {job.replica for job in record.current} - won:
             for job, item in verdict.units(record, replica).values():
@@ -217,13 +231,13 @@ class Run:
 
     async def _close_ended(self, ledger: Ledger) -> bool:
         record = ledger.record
-        ended = [job for job in record.open if job.ended and job.epoch == record.epoch]
+        ended = [job for job in record.open if job.ended and job.epoch == record.epoch and not job.chore]
         ended = [job for job in ended if job.not_before is None or job.not_before <= now()]
         fresh = [job for job in ended if not job.collected]
         await each(lambda job: ending.collect(self._task, job, self.reporter), fresh, limit=256)
         before = len(record.open), record.jobs_made
         for job in record.open:
-            if job.epoch != record.epoch and job.ended:
+            if (job.chore or job.epoch != record.epoch) and job.ended:
                 job.closed = True
             elif not job.ended and job.stop_by is not None and job.stop_by <= now():
                 self._abandon(job)
@@ -241,6 +255,8 @@ class Run:
         if verdict.replica_of(record, job.replica, self._options).succeeded:
             job.closed = False
             job.closed = await ending.fetch_outputs(self._task, record, job, self.reporter)
+        else:
+            await ending.salvage(self._task, record, job, self.reporter)
 
     def _abandon(self, job: JobEntry) -> None:
         """Give up on a job that will not be seen to end. It gets no successor, and the next try cancels it again."""
@@ -285,7 +301,7 @@ class Run:
                         number=job.number,
                         cluster=job.cluster,
                         handle=job.handle,
-                        prefix=f"[replica {job.replica}] " if several else "",
+                        prefix=f"[{job.chore}] " if job.chore else f"[replica {job.replica}] " if several else "",
                         follow=job.epoch == record.epoch,
                         queue_deadline=None if job.started or job.stop else job.queue_deadline,
                         wake_on=(JobState.RUNNING,) if tended and not job.started else (),

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from gridjobs.client import submitter
 from gridjobs.concurrency import Backoff, each
-from gridjobs.lifecycle import outputs
+from gridjobs.lifecycle import chores, outputs
 from gridjobs.lifecycle.record import JobEntry, Ledger, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.stopping import never_made
@@ -98,9 +98,10 @@ def due(task: Task, record: Record) -> list[JobEntry]:
     def width(job: JobEntry) -> int:
         return min(len(job.elements or (0,)), task.base(job.cluster).max_parallel or 1)
 
+    busy = chores.busy_on(record)
     for job in record.open:
         if job.handle is None and job.stop is None and not job.ended:
-            waiting.append(job)
+            waiting += [job] if job.chore or job.cluster not in busy else []
         elif not job.ended and job.cluster in task.clusters:
             running[job.replica] += width(job)
     chosen = []
@@ -120,13 +121,24 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     """Submit one job, or put it off, or end it as never started and return the cluster's refusal."""
     record, cluster = ledger.record, task.cluster(job)
     first = job.sent_at is None
+    try:
+        if not await chores.are_done(task, ledger, job, reporter):
+            return None
+    except GridError as error:
+        if not first and not isinstance(error, Unavailable | AuthError):
+            raise
+        if not first or (isinstance(error, Unavailable | AuthError) and _is_proven(record, job)):
+            _put_off(job, error, cluster.settings.poll_interval or cluster.backend.poll_interval, reporter)
+            return None
+        never_made(job, cluster, state=JobState.FAILED, cause=Cause.NEVER_STARTED, reason=str(error))
+        return error
     order = task.order(record, job)
     if not first:
         # A spec that has gone bad since must fail here, where it cannot pass for proof that no job exists.
         cluster.render(order.spec)
-    elif task.options.resubmit:
+    elif task.options.resubmit and not job.chore:
         job.asked = task.as_run(job).model_dump(mode="json", include={"memory", "time_limit"}, exclude_none=True)
-    if first:
+    if first and not job.chore:
         task.note_ending(record, job)
         job.sealed = True
     job.sent_at, job.not_before = job.sent_at or now(), None
@@ -134,8 +146,7 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     job.queue_timeout = cluster.backend.queue_timeout if limit is None else limit
     await ledger.save()
     elsewhere = next_cluster(task, record, job)
-    # A cluster that has taken a job of this task is set up rightly, so silence or a lapsed sign-in will pass.
-    proven = any(other.handle and other.cluster == job.cluster for other in record.jobs)
+    proven = _is_proven(record, job)
     patience = min(_FAILOVER_PATIENCE, cluster.settings.retry_for) if elsewhere or proven or not first else None
     if record.deadline is not None:
         left = max((record.deadline - now()).total_seconds(), 0)
@@ -143,7 +154,7 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     try:
         if first:
             await outputs.speak_for(record.ending_of(job).outputs, task.delivery(record))
-        elif job.ending != task.ending(job.cluster)[0]:
+        elif not job.chore and job.ending != task.ending(job.cluster)[0]:
             await _settle_ending(task, ledger, job, order, patience)
         job.handle = await submitter.submit(cluster.session, order, patience)
     except asyncio.CancelledError:
@@ -162,7 +173,7 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
             _put_off(job, error, cluster.settings.poll_interval or cluster.backend.poll_interval, reporter)
             return None
         never_made(job, cluster, state=JobState.FAILED, cause=Cause.NEVER_STARTED, reason=str(error))
-        return error
+        return None if job.chore else error
     _start_queue_clock(job)
     job.redo = False
     job.needs_upkeep = cluster.backend.needs_upkeep(task.native_options(job))
@@ -170,8 +181,14 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     attempt = f" as attempt {job.attempt}" if job.attempt > 1 else ""
     if job.handle.refs:
         reporter.info(f"Job {job.handle.id} is on {job.cluster}{attempt}; its handle is {job.handle!s:.500}")
-    await reporter.tell(job.cluster, JobStatus(handle=job.handle, name=job.name or "", state=JobState.QUEUED))
+    if not job.chore:
+        await reporter.tell(job.cluster, JobStatus(handle=job.handle, name=job.name or "", state=JobState.QUEUED))
     return None
+
+
+def _is_proven(record: Record, job: JobEntry) -> bool:
+    """A cluster that has taken a job of this task is set up rightly, so silence or a lapsed sign-in will pass."""
+    return any(other.handle and other.cluster == job.cluster for other in record.jobs)
 
 
 async def _settle_ending(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self
 
 from gridjobs.lifecycle.record import check_version
 from gridjobs.model import JobHandle, JobState, JobStatus, Outcome, PlainJson
 from gridjobs.model.errors import JobFailed
+from gridjobs.shipping.values import Own, raised_in
 
 VERSION = 1
 
@@ -67,6 +68,16 @@ class Done:
     outcome: Outcome
     message: str
     is_function: bool | None = None
+    whole_result: Any = field(default=None, repr=False)
+    """The outcome's result with the files of a function's large values read in, if it has any."""
+
+    def with_values(self, own: Own | None = None) -> Outcome:
+        """`checked`, for a function's job. With `own`, the function's exception is raised in place of `JobFailed`."""
+        result = self.outcome.result if self.whole_result is None else self.whole_result
+        if self.outcome.state is JobState.FAILED and (error := raised_in(result, own)):
+            error.add_note(self.message.partition("\n")[0])
+            raise error
+        return replace(self.checked(), result=result)
 
     def checked(self) -> Outcome:
         """Return the outcome, or raise `JobFailed` if the task has ended without success."""

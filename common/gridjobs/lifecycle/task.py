@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import json
 import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from gridjobs.client import submitter
+from gridjobs.backend import Shipment
+from gridjobs.client import shipper, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.client.sharing.holds import Owner
-from gridjobs.launch.function import call_in, steady
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Ending, JobEntry, Record, Turn, now
 from gridjobs.model import JobSpec, digest, fingerprint_of, format_indices, parse_duration, parse_size, token_of
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
+from gridjobs.model.file_names import by_row
 from gridjobs.placement.planner import specs_by_cluster
+from gridjobs.shipping.calls import call_in, steady
+from gridjobs.shipping.snapshot import Snapshot
 
 # Each element that is started in turn has its own entry in the record, which is saved whole.
 MAX_IN_TURN = 2000
 
 
 class Task:
-    def __init__(self, spec: JobSpec, clusters: Mapping[str, ClusterClient], options: RunOptions, turn: Turn) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        clusters: Mapping[str, ClusterClient],
+        options: RunOptions,
+        turn: Turn,
+        code: Snapshot | None = None,
+    ) -> None:
+        self.code = code
+        self.shipments: dict[str, Shipment] = {}
+        self.shipping = asyncio.Lock()
         self._spec = spec
         self._turn = turn
         self._endings: dict[str, tuple[str, Ending]] = {}
@@ -50,6 +64,8 @@ class Task:
             )
             if checkpoint and (spec.time_limit is None or spec.time_limit <= checkpoint.warn_before):
                 raise InvalidSpec("checkpoint needs a time_limit that is longer than its warn_before")
+            if self.options.outputs_on_failure and not self.clusters[name].backend.capabilities.has_files:
+                raise self.clusters[name].backend.unsupported("outputs_on_failure")
             self._resolved[name] = spec
         return self._resolved[name]
 
@@ -57,10 +73,8 @@ class Task:
     def subject(self) -> str:
         """A digest of the data that the task works on. Its program and resources may be mended without changing it."""
         call = call_in(self._spec) or {}
-        fields = self._spec.model_dump(mode="json", include={"array", "args", "env", "inputs"})
-        return digest(
-            json.dumps([fields, [call.get(name) for name in ("items", "args", "kwargs")]], sort_keys=True), 16
-        )
+        fields = steady(self._spec).model_dump(mode="json", include={"array", "args", "env", "inputs"})
+        return digest(json.dumps([fields, [call.get("arguments"), None, None]], sort_keys=True), 16)
 
     @property
     def is_piecewise(self) -> bool:
@@ -70,10 +84,15 @@ class Task:
     def ending(self, cluster: str) -> tuple[str, Ending]:
         """Return what the end of a job needs of today's spec, under a name that changes with that spec."""
         if cluster not in self._endings:
-            spec = self.base(cluster)
+            spec, owners = by_row(self.base(cluster))
             inputs = tuple(map(posixpath.normpath, spec.inputs))
-            ending = Ending(outputs=spec.outputs, inputs=inputs, is_function=call_in(spec) is not None)
-            name = digest(fingerprint_of(steady(self.specs[cluster])) + ending.model_dump_json(), 10)
+            owners = {path: index for path, index in owners.items() if path in spec.outputs}
+            ending = Ending(outputs=spec.outputs, inputs=inputs, is_function=call_in(spec) is not None, owners=owners)
+            name = digest(
+                fingerprint_of(steady(self.specs[cluster]))
+                + ending.model_dump_json(exclude=None if owners else {"owners"}),
+                10,
+            )
             self._endings[cluster] = name, ending
         return self._endings[cluster]
 
@@ -135,6 +154,12 @@ class Task:
 
     def order(self, record: Record, job: JobEntry) -> submitter.Order:
         """Return what to submit for a job, before it is marked as sent."""
+        if job.chore:
+            session, state = self.cluster(job).session, record.readiness[job.cluster]
+            spec, _ = shipper.chore_order(session, self.base(job.cluster), state, job.chore)
+            return submitter.Order(
+                spec=spec, key=job.key, maybe_sent=job.sent_at is not None, any_spec=True, sealed=True
+            )
         ours, first = self.options.key is None, job.sent_at is None
         variables: dict[str, str] = {}
         warn_after = None
@@ -160,4 +185,5 @@ class Task:
             warn_after=warn_after,
             sealed=ours and job.sealed,
             owner=Owner(known.owner, known.label, fetches=True),
+            shipment=self.shipments.get(job.cluster, Shipment()),
         )

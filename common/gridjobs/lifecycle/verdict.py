@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from gridjobs.client import output
 from gridjobs.client.inner import ClusterClient
-from gridjobs.launch.function import traceback_in
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import JobEntry, Record
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done
 from gridjobs.lifecycle.wording import happened, mend
 from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, Outcome, format_indices, format_seconds
+from gridjobs.shipping.values import traceback_in
 
 LAST_LINES = 20
 Units = dict[int | None, tuple[JobEntry, ElementStatus]]

@@ -66,6 +66,14 @@ def _as_files(value: object) -> dict[str, str]:
     return files
 
 
+def _as_paths(value: object) -> tuple[str, ...]:
+    return _as_list([value] if isinstance(value, str | os.PathLike) else value, as_word)
+
+
+def _as_requirements(value: object) -> str | tuple[str, ...]:
+    return as_word(value) if isinstance(value, str | os.PathLike) else _as_list(value, as_word)
+
+
 def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number, not true or false")
@@ -134,6 +142,8 @@ class JobSpec(Checked):
     max_parallel: Count | None = None
     inputs: Files = Field(default_factory=dict)
     outputs: Files = Field(default_factory=dict)
+    code: Annotated[tuple[str, ...], BeforeValidator(_as_paths)] = ()
+    requirements: Annotated[str | tuple[str, ...], BeforeValidator(_as_requirements)] = ()
     options: Annotated[dict[str, dict[str, Any]], BeforeValidator(_as_options)] = Field(default_factory=dict)
 
     if TYPE_CHECKING:

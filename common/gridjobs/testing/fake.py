@@ -127,6 +127,7 @@ class FakeBackend(Backend[FakeSettings]):
         actions=frozenset({"hold", "release", "suspend", "resume", "requeue", "signal", "jobs", "history", "capacity"}),
         native_arrays=True,
         seals=False,
+        has_files=True,
         same_process=True,
     )
     output_interval = 0.02

@@ -1,8 +1,11 @@
 """The stand-in's services."""
 
 import contextlib
+import email
 import itertools
+import json
 import random
+import re
 import socket
 import tempfile
 import threading
@@ -12,6 +15,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 import grpc
 from google.cloud import batch_v1
@@ -75,7 +79,28 @@ class _Storage(LoopbackServer):
         super().__init__()
         self._root = root
 
+    def _object(self, request, bucket):
+        """A look at an object, or an upload of the multipart kind."""
+        if request.method == "POST":
+            head = f"Content-Type: {request.headers['content-type']}\r\n\r\n".encode()
+            about, content = (
+                part.get_payload(decode=True) for part in email.message_from_bytes(head + request.body).get_payload()
+            )
+            name = json.loads(about)["name"]
+            if (self._root / bucket).exists():
+                (self._root / bucket / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._root / bucket / name).write_bytes(content)
+        else:
+            name = unquote(request.path.rpartition("/")[2])
+        return (
+            Reply({"name": name})
+            if (self._root / bucket / name).exists()
+            else Reply({"error": {"message": "none"}}, 404)
+        )
+
     def handle(self, request):
+        if bucket := re.search(r"/b/([^/]+)/o\b", request.path):
+            return self._object(request, bucket[1])
         name = request.json()["name"] if request.method == "POST" else request.path.rpartition("/")[2]
         if request.method == "POST":
             if (self._root / name).exists():

@@ -40,6 +40,8 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
         native_arrays=True,
     )
     poll_interval = 10.0
+    # A job takes 1 MB.
+    max_script_bytes = 1_000_000
     # A job's id comes from its key, so Google refuses a create that is sent twice.
     settle_time = 0.0
 
@@ -57,11 +59,16 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
 
     def render(self, job: Submission) -> dict[str, Any]:
         options = Options(**job.options)
-        document = render_job(job, options, self._owner, self.settings.defaults.get("workdir", self.settings.workdir))
+        shared = self.settings.defaults.get("workdir", self.settings.workdir)
+        document = render_job(job, options, self._owner, shared, files.code_url(job, self.settings.store))
         return {"job_id": options.job_id or names.job_id(job), "job": document}
 
     async def max_array_size(self) -> int:
         return MAX_TASKS
+
+    async def send_code(self, job: Submission) -> None:
+        if url := files.code_url(job, self.settings.store):
+            await self._client.upload(url, job.shipment.archive)
 
     async def submit(self, job: Submission) -> JobRef:
         request = self.render(job)

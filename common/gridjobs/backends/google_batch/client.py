@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
@@ -173,14 +173,31 @@ class Client:
         return [type(entry).pb(entry) for entry in page.entries], page.next_page_token
 
     async def ensure_bucket(self, name: str) -> None:
+        def ensure(client: Any) -> None:
+            if client.lookup_bucket(name, **self._once) is None:
+                client.create_bucket(name, location=self._settings.region, **self._once)
+
+        await self._with_storage(f"creating the bucket {name}", ensure)
+
+    async def upload(self, url: str, data: bytes) -> None:
+        """Store what its URL names by content."""
+        bucket, _, name = url.removeprefix("gs://").partition("/")
+
+        def upload(client: Any) -> None:
+            if not (blob := client.bucket(bucket).blob(name)).exists(**self._once):
+                blob.upload_from_string(data, "application/gzip", **self._once)
+
+        await self._with_storage(f"sending the code to gs://{bucket}", upload)
+
+    async def _with_storage(self, doing: str, work: Callable[[Any], None]) -> None:
         await self._open()
         try:
-            with _translated(f"creating the bucket {name}"):
-                await asyncio.to_thread(self._ensure_bucket, name)
+            with _translated(doing):
+                await asyncio.to_thread(self._use_storage, work)
         except (OSError, GoogleAuthError) as error:
             raise Unavailable(f"Cannot reach Cloud Storage: {error}") from None
 
-    def _ensure_bucket(self, name: str) -> None:
+    def _use_storage(self, work: Callable[[Any], None]) -> None:
         from google.cloud import storage  # type: ignore[attr-defined]
 
         settings, credentials = self._settings, self._credentials
@@ -190,8 +207,7 @@ class Client:
             credentials = AnonymousCredentials()  # type: ignore[no-untyped-call]
         client = storage.Client(settings.project, credentials, client_options={"api_endpoint": endpoint})
         with contextlib.closing(client), contextlib.suppress(exceptions.Conflict):
-            if client.lookup_bucket(name, **self._once) is None:
-                client.create_bucket(name, location=settings.region, **self._once)
+            work(client)
 
     async def aclose(self) -> None:
         channels, self._channels, self._clients = self._channels, [], None

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Mapping
 from shlex import quote
 from typing import Any
 
+from gridjobs.backend import Submission
+from gridjobs.launch.project import untar
 from gridjobs.launch.script import quote_path
 from gridjobs.model import JobSpec, digest
 from gridjobs.model.errors import InvalidSpec
+from gridjobs.shipping.store import code_name
 
 # A task's exit code is all that Batch reports, so this one, which no convention uses, stands for a failed copy.
 STAGING_CODE = 219
@@ -46,8 +49,21 @@ def _place(url: str) -> tuple[str, str, str]:
     return mount_path, root, posixpath.join(mount_path, rest).rstrip("/")
 
 
-def volumes(spec: JobSpec, mounts: Mapping[str, str]) -> list[dict[str, Any]]:
-    staged = dict(_place(url)[:2] for url in (*spec.inputs.values(), *spec.outputs.values()))
+def code_url(job: Submission, store: str | None) -> str:
+    """Return where in the store's bucket the job's snapshot is, or nothing if its script has to hold that."""
+    if not (job.shipment.code and store):
+        return ""
+    if _split(store)[0] != "gs":
+        raise InvalidSpec(f"On Google Batch the store is a bucket, as in gs://bucket/path, not {store!r}")
+    return f"{store.rstrip('/')}/{code_name(job.shipment.code)}"
+
+
+def unpack_line(job: Submission, url: str) -> str:
+    return f"{untar(job)} <{quote(_place(url)[2])}" if url else ""
+
+
+def volumes(spec: JobSpec, mounts: Mapping[str, str], code: str) -> list[dict[str, Any]]:
+    staged = dict(_place(url)[:2] for url in (*spec.inputs.values(), *spec.outputs.values(), code) if url)
     return [_volume(path, url) for path, url in {**mounts, **staged}.items()]
 
 
@@ -63,12 +79,17 @@ def _copy(source: str, target: str, what: str, otherwise: str) -> str:
     return f"if [ -d {source} ]; then {folder}; else {file}; fi || {{ {complain}; {otherwise}; }}"
 
 
-def copy_in(spec: JobSpec) -> Iterator[str]:
-    for inside, url in spec.inputs.items():
-        yield _copy(quote(_place(url)[2]), quote_path(inside), f"the input {url}", f"exit {STAGING_CODE}")
+def _for_owner(job: Submission, inside: str, line: str) -> str:
+    return f'if [ "$GRID_ARRAY_INDEX" = {job.owners[inside]} ]; then {line}; fi' if inside in job.owners else line
 
 
-def copy_out(spec: JobSpec) -> Iterator[str]:
-    for inside, url in spec.outputs.items():
+def copy_in(job: Submission) -> Iterator[str]:
+    for inside, url in job.spec.inputs.items():
+        copy = _copy(quote(_place(url)[2]), quote_path(inside), f"the input {url}", f"exit {STAGING_CODE}")
+        yield _for_owner(job, inside, copy)
+
+
+def copy_out(job: Submission) -> Iterator[str]:
+    for inside, url in job.spec.outputs.items():
         copy = _copy(quote_path(inside), quote(_place(url)[2]), f"the output {inside}", f"grid_code={STAGING_CODE}")
-        yield f'if [ "$grid_code" = 0 ] && [ "$GRID_RANK" = 0 ]; then {copy}; fi'
+        yield _for_owner(job, inside, f'if [ "$grid_code" = 0 ] && [ "$GRID_RANK" = 0 ]; then {copy}; fi')

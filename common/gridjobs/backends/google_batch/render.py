@@ -6,6 +6,7 @@ import json
 import math
 import posixpath
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import timedelta
 from shlex import quote
 from typing import Any
@@ -28,12 +29,15 @@ _MAX_RUN = timedelta(days=14)
 _SCRIPTED = ("image", "args", "setup", "workdir", "array", "inputs", "outputs")
 
 
-def render_job(job: Submission, options: Options, owner: str | None, shared_workdir: str | None) -> dict[str, Any]:
+def render_job(
+    job: Submission, options: Options, owner: str | None, shared_workdir: str | None, code: str = ""
+) -> dict[str, Any]:
+    """`code` is the URL of the job's snapshot, if that is in a bucket."""
     given = (options.job.get("task_groups") or [{}])[0]
     job = _placed(job, options, given.get("task_spec", {}), shared_workdir)
     spec = job.spec
     group = {**given, **_shape(spec, options)}
-    group["task_spec"] = _task_spec(job, options, given.get("task_spec", {}), group.get("task_count_per_node"))
+    group["task_spec"] = _task_spec(job, options, given.get("task_spec", {}), group.get("task_count_per_node"), code)
     labels = _labels(job, owner)
     policy = allocation_policy(spec, options, int(group.get("task_count_per_node", 1)))
     # Only the policy's labels reach the machines, and so the bill.
@@ -53,7 +57,7 @@ def _is_under(path: str, folders: Iterable[str]) -> bool:
 def _placed(job: Submission, options: Options, given: dict[str, Any], shared_workdir: str | None) -> Submission:
     """A job has its machines to itself, so only under a mount can it meet another's files, or need `scratch`."""
     spec, mounted = job.spec, [*options.mounts, *(volume.get("mount_path", "") for volume in given.get("volumes", ()))]
-    if not (spec.workdir and _is_under(spec.workdir, mounted)):
+    if job.shipment.code or not (spec.workdir and _is_under(spec.workdir, mounted)):
         return job.without_scratch()
     if spec.workdir == shared_workdir and not all(map(posixpath.isabs, (*spec.inputs, *spec.outputs))):
         raise InvalidSpec(
@@ -96,7 +100,9 @@ def _shape(spec: JobSpec, options: Options) -> dict[str, Any]:
     }
 
 
-def _task_spec(job: Submission, options: Options, given: dict[str, Any], per_vm: int | None) -> dict[str, Any]:
+def _task_spec(
+    job: Submission, options: Options, given: dict[str, Any], per_vm: int | None, code: str
+) -> dict[str, Any]:
     spec = job.spec
     resources = {
         "cpu_milli": spec.cpus and spec.cpus * 1000,
@@ -116,13 +122,13 @@ def _task_spec(job: Submission, options: Options, given: dict[str, Any], per_vm:
         task["max_run_duration"] = f"{math.ceil(spec.time_limit.total_seconds())}s"
     if options.retries is not None:
         task["max_retry_count"] = options.retries
-    if volumes := [*given.get("volumes", ()), *files.volumes(spec, options.mounts)]:
+    if volumes := [*given.get("volumes", ()), *files.volumes(spec, options.mounts, code)]:
         task["volumes"] = volumes
     if spec.has_program and "runnables" in given:
         raise InvalidSpec("Give the program either in the spec or as the runnables of the option job, not in both")
     if spec.has_program:
         mounted = [volume.get("mount_path", "") for volume in volumes]
-        main = _program(job, options, mounted, int(per_vm or 1))
+        main = _program(job, options, mounted, int(per_vm or 1), code)
     else:
         main = _own_runnables(job, options, given)
     prologue = [_script(options.prologue)] if options.prologue else []
@@ -154,7 +160,7 @@ def _stage(job: Submission, options: Options, per_vm: int) -> Stage:
     if not spec.image and not spec.workdir:
         # Tasks that share a machine must not share their files.
         header.append('cd "$(mktemp -d)" || exit')
-    before, on_exit = list(files.copy_in(spec)), list(files.copy_out(spec))
+    before, on_exit = list(files.copy_in(job)), list(files.copy_out(job))
     if job.own_folder and (before or on_exit) and (spec.array or spec.ranks > 1) and not options.mpi:
         # Each element or rank copies for itself, and would do so over files that another is using.
         own = '"./${GRID_ARRAY_INDEX:-$GRID_RANK}"'
@@ -176,9 +182,11 @@ def _stage(job: Submission, options: Options, per_vm: int) -> Stage:
     )
 
 
-def _program(job: Submission, options: Options, mounted: list[str], per_vm: int) -> list[dict[str, Any]]:
+def _program(job: Submission, options: Options, mounted: list[str], per_vm: int, code: str) -> list[dict[str, Any]]:
     spec = job.spec
-    script = job_script(job, _stage(job, options, per_vm))
+    script = job_script(
+        job, replace(_stage(job, options, per_vm), unpack=files.unpack_line(job, code), code_here=not spec.workdir)
+    )
     saved = posixpath.join(spec.workdir or "", job.variables.get("GRID_CHECKPOINT_DIR", ""))
     if "GRID_CHECKPOINT_DIR" in job.variables and not _is_under(posixpath.dirname(saved), mounted):
         raise InvalidSpec("A machine's disk goes with its job, so checkpoints need a dir under one of the mounts")

@@ -68,6 +68,7 @@ class LocalBackend(Backend[LocalSettings]):
             why_not={**dict.fromkeys(translate.CLUSTER_FIELDS, hint), "requeue": "submit the job again"},
             native_arrays=True,
             same_host=True,
+            has_files=True,
         )
         self._layout = Layout(settings.state_folder)
         self._revision = b""
@@ -187,6 +188,11 @@ class LocalBackend(Backend[LocalSettings]):
         workdir = translate.workdir_of(job, self._layout)
         await self._check_fit(job, workdir)
         await staging.stage_in(LocalHost(), job.spec, str(workdir))
+
+    async def base_folder(self) -> tuple[Host, str]:
+        await self._with_store(lambda _: None)
+        host = LocalHost()
+        return host, await host.absolute(self.settings.scratch or self.settings.workdir or str(self._layout.folder))
 
     async def shared_folder(self, job: Submission) -> tuple[Host, str] | None:
         if job.spec.workdir is None or job.own_folder:

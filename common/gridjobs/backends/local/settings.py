@@ -48,3 +48,6 @@ class LocalSettings(Settings):
 
     def identity(self) -> str:
         return digest(f"{super().identity()}{self.state_folder!r}", 32)
+
+    def own_folders(self) -> list[str]:
+        return [*super().own_folders(), str(self.state_folder)]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Found, Submission
 from gridjobs.backends.ray.nodes import Node, capacity_of, fitted
-from gridjobs.backends.ray.request import ENTRYPOINT, FINGERPRINT, ID_PREFIX, request_for
+from gridjobs.backends.ray.request import ENTRYPOINT, FINGERPRINT, ID_PREFIX, package_of, request_for, zipped
 from gridjobs.backends.ray.settings import RaySettings
 from gridjobs.backends.ray.status import gist, ref_of, status_of
 from gridjobs.families.web.logs import WholeLogs
@@ -139,6 +139,14 @@ class RayBackend(Backend[RaySettings]):
 
     def render(self, job: Submission) -> Row:
         return request_for(job)
+
+    async def send_code(self, job: Submission) -> None:
+        path = f"/api/packages/gcs/{package_of(job)}"
+        try:
+            await self._http.call("GET", path, read=_read_bytes)
+        except JobNotFound:
+            content = await asyncio.to_thread(zipped, job.shipment.archive)
+            await self._http.call("PUT", path, content=content, read=_read_bytes)
 
     async def submit(self, job: Submission) -> JobRef:
         request, spec = request_for(job), job.spec

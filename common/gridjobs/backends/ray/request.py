@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
+import stat
+import tarfile
+import zipfile
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -33,13 +38,27 @@ class RayOptions(Checked):
     label_selector: dict[str, str] = Field(default={})
 
 
+def package_of(job: Submission) -> str:
+    return f"_ray_pkg_{job.shipment.code[:32]}.zip"
+
+
+def zipped(archive: bytes) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar, zipfile.ZipFile(packed, "w") as package:
+        for member in tar:
+            entry = zipfile.ZipInfo(member.name)
+            entry.external_attr = (stat.S_IFREG | member.mode) << 16
+            package.writestr(entry, (tar.extractfile(member) or io.BytesIO()).read(), zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
+
+
 def _runtime_env(job: Submission, given: dict[str, Any]) -> dict[str, Any]:
     modules = given.get("py_modules") or []
     for place in [given.get("working_dir"), *(modules if isinstance(modules, list) else [modules])]:
         if place is not None and "://" not in str(place):
             raise InvalidSpec(
-                f"runtime_env names the local path {place!r}, and gridjobs uploads nothing to Ray; give the URL of an "
-                "archive, or set workdir to a folder on the cluster"
+                f"runtime_env names the local path {place!r}, and gridjobs uploads nothing but `code`; use that, "
+                "the URL of an archive, or a workdir on the cluster"
             )
     try:
         variables = as_variables(given.get("env_vars", {}))
@@ -47,7 +66,14 @@ def _runtime_env(job: Submission, given: dict[str, Any]) -> dict[str, Any]:
         raise InvalidSpec(f"Invalid options for ray: runtime_env.env_vars: {error}") from None
     spec = job.spec
     # The script sets `env` for the program; here it also reaches the tasks and actors that the program starts.
-    script = escaped(job_script(job, Stage(kill_after=limit_seconds(spec))))
+    stage = Stage(kill_after=limit_seconds(spec))
+    if job.shipment.code:
+        if "working_dir" in given:
+            raise InvalidSpec("code is sent as the runtime environment's working_dir, so give only one of the two")
+        # Ray shares that folder among the jobs with the same code, so the entrypoint gets a copy.
+        given = {**given, "working_dir": f"gcs://{package_of(job)}"}
+        stage = replace(stage, header=["grid_sent=$PWD"], unpack='cp -R "$grid_sent/." "$GRID_CODE"')
+    script = escaped(job_script(job, stage))
     runtime_env = {**given, "env_vars": {**variables, **spec.env, "GRID_SCRIPT": script}}
     if spec.image:
         runtime_env["image_uri"] = spec.image

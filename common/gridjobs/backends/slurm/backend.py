@@ -21,12 +21,16 @@ _FIELDS = {"image", "secrets", "cpus", "memory", "gpus", "gpu_type", "disk", "ta
 _FIELDS |= {"time_limit", "partition", "account"}
 _SET_FILES = "slurmrestd cannot show files; set files to 'local' or to an ssh:// URL of a login node"
 _WHY_NOT = {
-    **dict.fromkeys(("inputs", "outputs", "output"), _SET_FILES),
+    **dict.fromkeys(("inputs", "outputs", "output", "outputs_on_failure"), _SET_FILES),
     **dict.fromkeys(("suspend", "resume", "requeue"), "slurmrestd has no such call; use slurm+ssh://"),
     "script_path": f"its #SBATCH lines have to be read, and {_SET_FILES}, or run it as a command",
     "labels": "Slurm has none; a comment or a wckey can be given in options",
     "spot": "name the site's preemptible partition or QOS instead",
 }
+_PERSONAL = frozenset(
+    {"array", "begin", "chdir", "deadline", "dependency", "error", "exclusive", "hold", "input", "job-name", "output"}
+    | {"mail-type", "mail-user", "nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "signal"}
+)
 _JOB_ID = re.compile(r"(\d{1,10}(?:_\d{1,10})?)(?:;([\w.-]+))?", re.ASCII)
 
 
@@ -38,7 +42,9 @@ class SlurmBackend(BatchBackend[SlurmSettings]):
         transport = RestTransport(settings) if settings.is_rest or host is None else CommandTransport(settings, host)
         super().__init__(host, transport, accounting=settings.accounting)
         self._admission = Admission(transport, self._tracker)
-        self.capabilities = replace(self.capabilities, fields=self.capabilities.fields | _FIELDS, why_not=_WHY_NOT)
+        self.capabilities = replace(
+            self.capabilities, fields=self.capabilities.fields | _FIELDS, why_not=_WHY_NOT, personal_options=_PERSONAL
+        )
 
     async def send(self, request: Request, job: Submission) -> tuple[str, str]:
         return await self._admission.submit(request, job.avoid_nodes)

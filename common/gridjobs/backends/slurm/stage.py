@@ -64,4 +64,5 @@ def _srun(spec: JobSpec, options: Options, *, ranked: bool, pyxis: bool) -> Iter
         yield quote(f"--cpus-per-task={cpus}")
     if pyxis:
         yield quote(f"--container-image={str(spec.image).removeprefix('docker://')}")
-        yield '--container-mounts="$PWD:$PWD,$GRID_TMP:$GRID_TMP" --container-workdir="$PWD"'
+        more = "".join(f"${{{name}:+,${name}:${name}}}" for name in stage.shipped_folders(spec))
+        yield f'--container-mounts="$PWD:$PWD,$GRID_TMP:$GRID_TMP{more}" --container-workdir="$PWD"'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import math
 import posixpath
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 from gridjobs.backend import Submission
 from gridjobs.backends.tes.api import Task
 from gridjobs.backends.tes.document import Options
+from gridjobs.launch.project import untar
 from gridjobs.launch.script import Stage, job_script
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
@@ -20,6 +22,8 @@ SPEC_TAG = "gridjobs_spec"
 OWNER_TAG = "gridjobs_owner"
 GB = 2**30
 _MAX_CONTENT_BYTES = 128 * 1024
+# Funnel takes messages of 4 MiB.
+_MAX_CODE_BYTES = 2 * 2**20
 _SCRIPTS = "/gridjobs/scripts"
 # Its name tells a script with the seal from an earlier release's `job`, also in a listing.
 _SEALED = "sealed"
@@ -96,7 +100,7 @@ def _add_program(task: Task, job: Submission) -> None:
     spec = job.spec
     if not spec.image:
         raise InvalidSpec("TES runs containers, so the job needs an image; a connection's defaults can name one")
-    if not spec.workdir and not all(map(posixpath.isabs, (*spec.inputs, *spec.outputs))):
+    if not spec.workdir and (job.shipment.code or not all(map(posixpath.isabs, (*spec.inputs, *spec.outputs)))):
         spec = spec.replace(workdir=_WORK)
         _extend(task, "volumes", [_WORK])
     _add_files(task, spec, spec.workdir)
@@ -106,8 +110,21 @@ def _add_program(task: Task, job: Submission) -> None:
     # The server keeps the two streams apart, which would lose their order. That leaves stderr free for a copy of the
     # closing line, out of reach of the program's bytes: Funnel drops a stream's tail if it is not UTF-8.
     stage = Stage(header=["exec 7>&2 2>&1"], before=["exec 7>&-"], on_close=["grid_say >&7"], kill_after=_seconds(spec))
+    if job.shipment.code:
+        stage = replace(stage, unpack=f"{_add_code(task, job)} | {untar(job)}", code_here=not job.spec.workdir)
     script = job_script(replace(job, spec=spec), stage)
     task["executors"] = [{"image": spec.image, "command": _add_script(task, _SEALED, script)}]
+
+
+def _add_code(task: Task, job: Submission) -> str:
+    """Send the snapshot as inline inputs, and return the command that prints it."""
+    if (size := len(job.shipment.archive)) > _MAX_CODE_BYTES:
+        raise InvalidSpec(f"code takes {size:,} bytes once compressed, and on TES the limit is {_MAX_CODE_BYTES:,}")
+    text = base64.b64encode(job.shipment.archive).decode()
+    for number, start in enumerate(range(0, len(text), _MAX_CONTENT_BYTES)):
+        content = text[start : start + _MAX_CONTENT_BYTES]
+        _extend(task, "inputs", [{"path": f"{_SCRIPTS}/code.{number:02}", "type": "FILE", "content": content}])
+    return f"cat {_SCRIPTS}/code.* | base64 -d"
 
 
 def is_sealed(task: Task) -> bool:

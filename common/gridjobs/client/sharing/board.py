@@ -9,6 +9,7 @@ Holds outlive releases, so none of this may change: tests/golden/holds.json hold
 
 from __future__ import annotations
 
+import contextlib
 import json
 import posixpath
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from gridjobs.client.sharing.declared import Declared
 from gridjobs.concurrency import each
 from gridjobs.model import JobHandle, digest
+from gridjobs.model.errors import Rejected
 from gridjobs.transport.hosts import Host
 
 FOLDER = ".gridjobs/holds1"
@@ -106,7 +108,12 @@ class Board:
             await self.host.rename(draft, path)
 
     async def _read(self, name: str) -> bytes | None:
-        return await self.host.read(posixpath.join(self._folder, name), 0, _MOST_BYTES)
+        path = posixpath.join(self._folder, name)
+        # On a network disk, a file that is replaced or removed under the reader gives an error.
+        for _ in range(2):
+            with contextlib.suppress(Rejected):
+                return await self.host.read(path, 0, _MOST_BYTES)
+        return await self.host.read(path, 0, _MOST_BYTES)
 
     async def holder(self, hold: str) -> Holder | None:
         try:

@@ -27,7 +27,7 @@ from gridjobs.client.sharing.declared import FILE_OR_FOLDER, OUTPUT, Declared, d
 from gridjobs.concurrency import finish, spawn
 from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus
 from gridjobs.model.errors import GridError, Rejected, Unavailable
-from gridjobs.transport.hosts import Host
+from gridjobs.transport.hosts import Host, staging
 
 log = logging.getLogger(__name__)
 ADVICE = "Use the connection's setting `scratch` in place of a shared workdir, so that each task gets its own folder"
@@ -59,9 +59,11 @@ class Hold:
         self._session = session
         self._board = board
         self._owner = owner
-        self._id = f"{owner.mark}-{job.token}-{int(moment)}-{secrets.token_hex(4)}"
+        self._id = _new_id(owner, job.token)
+        self.handle: JobHandle | None = None
         self._entries: dict[Name, Declared] = {}
         self._posted = False
+        self._writing = asyncio.Lock()
         self._holder = Holder(
             label=owner.label,
             url=settings.url,
@@ -76,11 +78,14 @@ class Hold:
     async def take(self, spec: JobSpec) -> None:
         """Raise `Rejected` if a live task has declared the same files. After an outage it can be called again."""
         board = self._board
-        for entry in () if self._entries else await declared(board.host, board.workdir, spec):
-            is_output = entry.files.get(entry.path) in _OUTPUTS
-            self._entries[entry_name(self._id, entry, is_output=is_output)] = entry
+        if not self._entries:
+            self._name_entries(await declared(board.host, board.workdir, spec))
         while self._entries:
             names = await board.names()
+            if self._posted and not self._stands(names):
+                await self.withdraw()
+                self._id = _new_id(self._owner, self._holder.token)
+                self._name_entries(list(self._entries.values()))
             rivals = await self._rivals(names)
             if any(other < self._id for other in rivals.racing):
                 await self.withdraw()
@@ -92,7 +97,25 @@ class Hold:
                 await self._win(names, rivals)
                 return
             await asyncio.sleep(random.uniform(0.05, 0.3))
-            await self.show_life()
+
+    def _name_entries(self, entries: Sequence[Declared]) -> None:
+        self._entries = {entry_name(self._id, e, is_output=e.files.get(e.path) in _OUTPUTS): e for e in entries}
+
+    def _stands(self, names: Sequence[Name]) -> bool:
+        """Say that no rival has taken this process for dead, as one may behind a slow line."""
+        return self._entries.keys() <= set(names) and not any(n.hold == self._id and n.path == "all" for n in names)
+
+    async def confirm(self, *_: str) -> None:
+        """A rival marks a hold and then looks for life. We do the reverse, so one of us sees the other."""
+        await self.show_life()
+        if self._posted and not self._stands(await self._board.names()):
+            raise Rejected(
+                f"This task was silent for so long that another has taken over its files in {self._board.workdir}. "
+                f"Nothing was submitted. {ADVICE}"
+            )
+
+    async def copy_in(self, spec: JobSpec) -> None:
+        await staging.stage_in(self._board.host, spec, self._board.workdir, self.confirm)
 
     async def _post(self) -> bool:
         board = self._board
@@ -130,10 +153,11 @@ class Hold:
                 await self._live_holder(hold, names, takes_over=False)
             await board.remove(name for name in names if name.kind == "clash" and _age(name) > 90 * _DAY)
 
-    async def show_life(self, handle: JobHandle | None = None) -> None:
+    async def show_life(self) -> None:
         if self._posted:
-            self._holder.seen_at, self._holder.handle = time.time(), handle
-            await self._board.write(f"{self._id}.task", self._holder.model_dump_json())
+            async with self._writing:
+                self._holder.seen_at, self._holder.handle = time.time(), self.handle
+                await self._board.write(f"{self._id}.task", self._holder.model_dump_json())
 
     async def keep_showing_life(self) -> None:
         while True:
@@ -144,7 +168,8 @@ class Hold:
     async def withdraw(self) -> None:
         if self._posted:
             self._posted = False
-            await self._board.remove([*self._entries, Name(f"{self._id}.task", self._id, "", "task")])
+            async with self._writing:
+                await self._board.remove([*self._entries, Name(f"{self._id}.task", self._id, "", "task")])
 
     async def _rivals(self, names: Sequence[Name]) -> _Rivals:
         rivals = _Rivals()
@@ -180,14 +205,19 @@ class Hold:
 
     async def _live_holder(self, hold: str, names: Sequence[Name], *, takes_over: bool = True) -> Holder | None:
         """Return whose a hold is, or clear it away if it has lapsed."""
-        if (holder := await self._board.holder(hold)) is not None:
-            status = await self._status_of(holder)
-            if _is_live(holder, status, self._session.backend.settings.url):
-                return holder
-            if holder.granted and (status is None or (holder.fetches_for is not None and _has_outputs(status))):
-                # Its process may yet come back, and must not take what it then finds for its own.
-                await self._board.add_clash(hold, Clash(label=self._holder.label if takes_over else "another task"))
-        # A hold is posted with its holder first, so one without is being taken down.
+        board, clash = self._board, Clash(label=self._holder.label if takes_over else "another task")
+        # Its silence is judged by when we asked, however long the answers take.
+        asked_at, holder = time.time(), await board.holder(hold)
+        status = await self._status_of(holder) if holder else None
+        if holder and _is_live(holder, status, self._session.backend.settings.url, asked_at):
+            return holder
+        if holder is None and not any(name.hold == hold and name.kind == "file" for name in await board.names()):
+            return None
+        if status is None or (holder and holder.fetches_for is not None and _has_outputs(status)):
+            # Its process may yet come back, and must not take what it then finds for its own.
+            await board.add_clash(hold, clash)
+        if (again := await board.holder(hold)) and again != holder:
+            return again
         await self._board.remove(name for name in names if name.hold == hold and name.kind != "clash")
         return None
 
@@ -208,6 +238,10 @@ class Hold:
         return arrays.combine(handle, parts) if len(parts) == len(handle.refs) else None
 
 
+def _new_id(owner: Owner, token: str) -> str:
+    return f"{owner.mark}-{token}-{int(time.time())}-{secrets.token_hex(4)}"
+
+
 def _collide(mine: str, theirs: str | None) -> bool:
     return theirs is not None and (mine != theirs or mine in _OUTPUTS)
 
@@ -221,41 +255,38 @@ def _has_outputs(status: JobStatus) -> bool:
     return any(item.state is JobState.SUCCEEDED for _, item in arrays.elements_of(status))
 
 
-def _is_live(holder: Holder, status: JobStatus | None, url: str) -> bool:
+def _is_live(holder: Holder, status: JobStatus | None, url: str, asked_at: float) -> bool:
     if status is None:
         # Another cluster may share the folder, and we cannot ask it.
         elsewhere = holder.handle is not None and holder.url != url
-        return time.time() - holder.seen_at < (_DAY if elsewhere else holder.silent_for)
+        return asked_at - holder.seen_at < (_DAY if elsewhere else holder.silent_for)
     if not status.state.ended:
         return True
     ended_at = status.ended_at.timestamp() if status.ended_at else holder.seen_at
-    return holder.fetches_for is not None and _has_outputs(status) and time.time() - ended_at < holder.fetches_for
+    return holder.fetches_for is not None and _has_outputs(status) and asked_at - ended_at < holder.fetches_for
 
 
 @contextlib.asynccontextmanager
 async def holding(
     session: Session, job: Submission, owner: Owner, in_flight: Collection[str], patience: float | None
-) -> AsyncIterator[list[JobHandle]]:
-    """Hold a job's files while they are copied and it is submitted. Add its handle to the list that this gives."""
-    made: list[JobHandle] = []
+) -> AsyncIterator[Hold | None]:
+    """Hold a job's files, if their folder is shared, while they are copied and it is submitted. Then set `handle`."""
     place = await session.call(lambda: session.backend.shared_folder(job), patience=patience)
     if place is None:
-        yield made
+        yield None
         return
     hold = Hold(session, Board(*place), job, owner)
+    pulse = spawn(hold.keep_showing_life())
     try:
         await session.call(lambda: hold.take(job.spec), patience=patience)
-        pulse = spawn(hold.keep_showing_life())
-        try:
-            yield made
-        finally:
-            pulse.cancel()
-            await asyncio.wait([pulse])
+        yield hold
     finally:
+        pulse.cancel()
+        await asyncio.wait([pulse])
         # Without its handle, a hold still finds the job by its key.
         with contextlib.suppress(GridError, TimeoutError):
             async with asyncio.timeout(15):
-                await (hold.show_life(*made) if in_flight else hold.withdraw())
+                await (hold.show_life() if in_flight else hold.withdraw())
 
 
 async def check_unspoilt(host: Host, workdir: str, owner: str, tokens: Sequence[str]) -> None:

@@ -55,6 +55,7 @@ class BatchBackend(Backend[S]):
         self.poll_interval = _SLOW_POLL if host else scheduler.poll_interval
         self.capabilities = Capabilities(
             fields=SCRIPTED_FIELDS | {"inputs", "outputs"} if host else SCRIPTED_FIELDS - {"script_path"},
+            has_files=host is not None,
             actions=scheduler.actions | {"jobs"},
             filters=frozenset(scheduler.filters),
             native_arrays=True,
@@ -203,6 +204,12 @@ class BatchBackend(Backend[S]):
             or await folder.was_claimed()
             or not await self._outputs.is_empty(ref, element)
         )
+
+    async def base_folder(self) -> tuple[Host, str] | None:
+        site = await self._preparer.site()
+        if self._host is None or not self._preparer.makes_folders:
+            return None
+        return self._host, site.folder(self.settings.scratch or self.settings.workdir or "~")
 
     async def shared_folder(self, job: Submission) -> tuple[Host, str] | None:
         folder, is_shared = await self._preparer.work_folder(job)

@@ -132,4 +132,6 @@ class Preparer:
 
 
 def _is_input(spec: JobSpec, path: str) -> bool:
+    if spec.code and not path.startswith(("/", "~")):
+        return True
     return any(f"{posixpath.normpath(path)}/".startswith(f"{posixpath.normpath(inside)}/") for inside in spec.inputs)

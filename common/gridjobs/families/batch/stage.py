@@ -63,8 +63,14 @@ def _secret_lines(spec: JobSpec, prefix: str) -> Iterator[str]:
         yield f'[ -n "${{{carrier}+set}}" ] || {{ {missing}; }}; export {name}="${carrier}"; unset {carrier}'
 
 
+def shipped_folders(spec: JobSpec) -> list[str]:
+    """Name what else a container must see. Each is unset if the job brings that itself."""
+    return ["GRID_CODE"] * bool(spec.code) + ["GRID_STORE"] * bool(spec.requirements)
+
+
 def apptainer(spec: JobSpec, runtime: str) -> str:
     image = str(spec.image)
     is_file = image.startswith(("/", ".", "~")) or image.endswith((".sif", ".simg", ".sqsh"))
     source = quote_path(image) if is_file or "://" in image else quote(f"docker://{image}")
-    return f'{runtime} exec{" --nv" if spec.gpus else ""} --bind "$PWD" --bind "$GRID_TMP" --pwd "$PWD" {source}'
+    binds = "".join(f' --bind "${{{name}:-$PWD}}"' for name in shipped_folders(spec))
+    return f'{runtime} exec{" --nv" if spec.gpus else ""} --bind "$PWD" --bind "$GRID_TMP"{binds} --pwd "$PWD" {source}'

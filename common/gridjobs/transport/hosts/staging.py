@@ -77,8 +77,8 @@ async def input_trees(spec: JobSpec) -> dict[str, tuple[str, list[Entry]]]:
     return trees
 
 
-async def stage_in(host: Host, spec: JobSpec, workdir: str) -> None:
-    """Copy the inputs, having seen that all of them exist."""
+async def stage_in(host: Host, spec: JobSpec, workdir: str, approve: Approve | None = None) -> None:
+    """Copy the inputs, having seen that all of them exist. `approve` is called before each is moved into place."""
     trees = await input_trees(spec)
     if not trees:
         return
@@ -92,7 +92,7 @@ async def stage_in(host: Host, spec: JobSpec, workdir: str) -> None:
         target = posixpath.join(top, inside)
         if not (isinstance(host, LocalHost) and await _same(source, target)):
             await _check_no_link(host, top, posixpath.dirname(inside))
-            await _place(host, source, target, entries, copy)
+            await _place(host, source, target, entries, copy, approve)
 
 
 async def target_of(outside: str) -> str:

@@ -1,0 +1,75 @@
+"""`{name}` in the paths of inputs and outputs: a call's argument, or a column of an array's rows."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gridjobs.model.errors import InvalidSpec
+from gridjobs.model.spec import JobSpec
+from gridjobs.model.values import as_word
+
+_FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
+
+
+def _is_literal(kind: str, outside: str) -> bool:
+    """An input that exists under its very name is that file."""
+    return kind == "inputs" and "{" in outside and os.path.exists(os.path.expanduser(outside))
+
+
+def _filled(path: str, values: Mapping[str, Any]) -> str:
+    def text(field: re.Match[str]) -> str:
+        if field[1] not in values:
+            return field[0]
+        value = values[field[1]]
+        try:
+            return as_word(value.isoformat() if hasattr(value, "isoformat") else value)
+        except ValueError as error:
+            raise InvalidSpec(f"{field[0]} cannot be filled into the path {path!r}: {error}") from None
+
+    return _FIELD.sub(text, path)
+
+
+def filled_in(kind: str, files: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, str]:
+    """Fill in the names that `values` has. Other braces stay as they are."""
+    return dict(
+        (inside, outside) if _is_literal(kind, outside) else (_filled(inside, values), _filled(outside, values))
+        for inside, outside in files.items()
+    )
+
+
+def renamed(kind: str, files: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
+    return filled_in(kind, files, {name: f"{{{column}}}" for name, column in names.items()})
+
+
+def as_pattern(path: str) -> str:
+    """Return the glob for all that a path may stand for."""
+    return _FIELD.sub("*", path)
+
+
+def by_row(spec: JobSpec) -> tuple[JobSpec, dict[str, int]]:
+    """Return the spec with an entry for each row's files, and the element of each file that only one of them has."""
+    rows = spec.array.rows if spec.array else None
+    if not rows or "{" not in "".join([*spec.inputs, *spec.inputs.values(), *spec.outputs, *spec.outputs.values()]):
+        return spec, {}
+    columns = set[str]().union(*rows.values())
+    changes: dict[str, dict[str, str]] = {"inputs": {}, "outputs": {}}
+    owners: dict[str, int | None] = {}
+    for kind, files in changes.items():
+        for inside, outside in getattr(spec, kind).items():
+            used = set() if _is_literal(kind, outside) else columns.intersection(_FIELD.findall(inside + outside))
+            for index, row in rows.items() if used else ():
+                if missing := used - row.keys():
+                    raise InvalidSpec(f"{kind}: row {index} has no column {min(missing)} for the path {outside!r}")
+                own, place = _filled(inside, row), _filled(outside, row)
+                if (kind == "outputs" and own in files) or files.setdefault(own, place) != place:
+                    raise InvalidSpec(
+                        f"{kind}: the elements share a folder, and several would have {own!r} in it; "
+                        "name it after a column that differs in every row, as in '{sample}.txt'"
+                    )
+                owners[own] = index if owners.get(own, index) == index else None
+            if not used:
+                files[inside] = outside
+    return spec.model_copy(update=changes), {path: index for path, index in owners.items() if index is not None}

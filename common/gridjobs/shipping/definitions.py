@@ -1,0 +1,131 @@
+"""Finds the source of a function or class, in a file or in a notebook's cells."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import importlib.util
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gridjobs.model.errors import InvalidSpec
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    source: str
+    line: int
+    file: str
+
+    def piece(self) -> dict[str, Any]:
+        return {"file": self.file.rpartition("/")[2], "source": self.source, "line": self.line}
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+def definition_of(value: Any, *, decorated: bool) -> Definition:
+    """Return the source of a function or class, with its decorators or without."""
+    try:
+        file, lines, first = _class_lines(value) if isinstance(value, type) else _function_lines(value)
+    except (OSError, TypeError, AttributeError):
+        raise InvalidSpec(f"The source of {value!r} cannot be read; define it with `def` in a file") from None
+    # Dedenting would change the text of multi-line strings, so an indented definition gets a block to stand in.
+    indented = lines[0][:1].isspace()
+    node = next(iter(_parsed(("if 1:\n" if indented else "") + "".join(lines)).body), None)
+    node = node.body[0] if isinstance(node, ast.If) else node
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or node.name != value.__name__:
+        raise InvalidSpec("Only a function that is defined with `def` can run as a job")
+    skipped = 0 if decorated else node.lineno - 1 - indented
+    source = ("if 1:\n" if indented else "") + "".join(lines[skipped:])
+    return Definition(node.name, source, max(first + skipped - indented, 1), file)
+
+
+def _function_lines(function: Any) -> tuple[str, list[str], int]:
+    file = function.__code__.co_filename
+    lines, first = inspect.getsourcelines(function)
+    _check_unedited(function, "".join(linecache.getlines(file, function.__globals__)))
+    return file, lines, first
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(text: str) -> dict[tuple[str, int], Any]:
+    found, codes = {}, []
+    with contextlib.suppress(SyntaxError):
+        codes.append(compile(text, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True))
+    for code in codes:
+        found[code.co_name, code.co_firstlineno] = code
+        codes += filter(inspect.iscode, code.co_consts)
+    return found
+
+
+def _check_unedited(function: Any, text: str) -> None:
+    """After an edit, the lines at which a function began may be those of another with its name."""
+    code, compiled = function.__code__, _compiled(text)
+    if compiled and code.co_name.isidentifier() and (code.co_name, code.co_firstlineno) not in compiled:
+        raise InvalidSpec(f"{code.co_filename} has been edited since it was loaded, so {code.co_name}() is not found")
+
+
+def _texts_of(cls: type) -> Iterator[tuple[str, list[str]]]:
+    """Yield the files that may hold a class. A notebook's cells are in the line cache, the latest last."""
+    methods = (getattr(item, "__code__", None) for item in vars(cls).values())
+    files = [code.co_filename for code in methods if code and code.co_qualname.startswith(f"{cls.__qualname__}.")]
+    files.append(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+    files += [frame.f_code.co_filename for frame in _frames() if frame.f_globals.get("__name__") == cls.__module__]
+    cells = [name for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None]
+    for file in (*files, *cells[::-1]):
+        yield file, linecache.getlines(file)
+
+
+def _frames() -> Iterator[Any]:
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _classes(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.ClassDef]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.ClassDef):
+            yield prefix + child.name, child
+            yield from _classes(child, f"{prefix}{child.name}.")
+        elif isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield from _classes(child, f"{prefix}{child.name}.<locals>.")
+        elif not isinstance(child, ast.expr):
+            yield from _classes(child, prefix)
+
+
+def _class_lines(cls: type) -> tuple[str, list[str], int]:
+    for file, lines in _texts_of(cls):
+        found = [node for name, node in _classes(_parsed("".join(lines))) if name == cls.__qualname__]
+        if found[1:]:
+            raise InvalidSpec(f"{file} defines the class {cls.__name__} twice, so it is unclear which to send")
+        for node in found:
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            return file, lines[first - 1 : node.end_lineno], first
+    raise OSError
+
+
+def imports_in(namespace: Mapping[str, Any]) -> dict[str, list[tuple[str, str]]]:
+    """Return, by the name that each binds, the module and attribute of a file's `from ... import` lines."""
+    found: dict[str, list[tuple[str, str]]] = {}
+    for node in ast.walk(_parsed("".join(linecache.getlines(namespace.get("__file__") or "")))):
+        if isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), namespace.get("__package__")
+                )
+                for alias in node.names:
+                    found.setdefault(alias.asname or alias.name, []).append((module, alias.name))
+    return found
