@@ -6,6 +6,7 @@ import pytest
 
 from tests.airflow.scenarios import scenario
 from tests.support.common import ROOT
+from tests.support.projects import OFFLINE
 from tests.support.sshd import sshd
 
 EXAMPLES = sorted(set((ROOT / "example_dags").glob("*.py")) - {ROOT / "example_dags" / "run_demo.py"})
@@ -52,6 +53,17 @@ def test_own_folders(scene):
     scene.airflow.add_connection("samples", "local://", scratch=str(scene.folder / "scratch"))
     run = scene.airflow.trigger("own_folders", folder=str(scene.folder)).wait()
     assert run.task("report").xcom() == {"liver": "GATTACA", "lung": "CATTAG"}
+
+
+@scenario()
+def test_project(scene):
+    server = scene.enter(sshd(scene.slurm))
+    scene.airflow.add_connection(
+        "project", server.url(), **server.settings, scratch=str(scene.folder), defaults=OFFLINE
+    )
+    run = scene.airflow.trigger("project").wait()
+    assert run.task("best").xcom() == 6
+    assert "Pins for Python 3.13-" in run.task("score", 0).log()
 
 
 @scenario()

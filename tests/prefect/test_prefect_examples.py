@@ -6,13 +6,17 @@ import shutil
 import sys
 
 import pytest
+from prefect import flow
 
+import gridjobs
 from gridjobs.testing.fake import FakeCluster
-from prefect_grid import SlurmCluster
+from prefect_grid import SlurmCluster, grid_task
 from tests.prefect.helpers import SLURM, side_by_side, variables
 from tests.support.common import ROOT
 from tests.support.docs import blocks, run_examples
 from tests.support.prefect import PATIENCE, FlowRun
+from tests.support.projects import OFFLINE
+from tests.support.sshd import sshd
 
 EXAMPLES = ROOT / "example_flows"
 
@@ -25,6 +29,25 @@ def test_the_manuals_examples(server, site, here, monkeypatch):
     assert names["overnight"]().state == "succeeded"
     with FakeCluster().everywhere() as fake:
         names["test_count"](fake)
+
+
+@pytest.mark.slow
+def test_a_project_on_nodes_that_have_neither_its_packages_nor_a_network(server, site):
+    with sshd(site.slurm) as login:
+        hpc = gridjobs.connect(login.url(), **login.settings, scratch=f"{site.slurm.workdir}/scratch", defaults=OFFLINE)
+        assert runpy.run_path(str(EXAMPLES / "project.py"))["project"].with_options(validate_parameters=False)(hpc) == 6
+
+
+@pytest.mark.slow
+def test_each_call_has_its_own_resources(server, fake_cluster):
+    @grid_task(memory="1G", outputs=["{sample}.out"])
+    def train(sample):
+        pass
+
+    fake_cluster.play(result={"value": None}, times=2)
+    flow(lambda: [train.with_options(gpus=2, retries=1).with_options(cpus=3)("a"), train("b")], name="sizes")()
+    asked = [(spec.gpus, spec.cpus, str(spec.memory), *spec.outputs) for spec in fake_cluster.specs]
+    assert asked == [(2, 3, "1G", "a.out"), (None, None, "1G", "b.out")]
 
 
 @pytest.mark.slow

@@ -1,9 +1,18 @@
 """Small projects and packages for tests of shipping. The packages are made here, so no index is needed."""
 
 import base64
+import contextlib
 import hashlib
+import shutil
+import subprocess
+import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
+from uv import find_uv_bin
+
+from tests.support.common import ROOT
 from tests.support.standin import LoopbackServer, Reply
 
 
@@ -57,3 +66,16 @@ class Index(LoopbackServer):
             for path in self.folder.glob(f"{name}-*.whl")
         ]
         return Reply("".join(links), 200 if links else 404, {"Content-Type": "text/html", "Cache-Control": "no-cache"})
+
+
+# Defaults for a lab's root, under which every job runs with no network at all.
+OFFLINE = {"setup": '[ -n "$OFFLINE" ] || exec env OFFLINE=1 unshare --net bash "$GRID_TMP/start"'}
+
+
+@contextlib.contextmanager
+def example_project():
+    """Give a locked copy of example_project/, in a folder that no lab can see."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        project = Path(shutil.copytree(ROOT / "example_project", f"{folder}/project"))
+        subprocess.run([find_uv_bin(), "lock", "--quiet", "--python", sys.executable], cwd=project, check=True)
+        yield project

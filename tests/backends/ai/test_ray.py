@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 
@@ -11,6 +12,7 @@ from gridjobs.testing.conformance import BackendConformance, Target
 from tests.backends.ai.faults import UNSEALED, run_through, started_without_seal
 from tests.support.common import eventually
 from tests.support.docs import run_examples
+from tests.support.projects import write
 from tests.support.proxy import FaultProxy
 
 pytestmark = pytest.mark.slow
@@ -26,6 +28,12 @@ class TestConformance(BackendConformance):
     @pytest.fixture
     def target(self, ray):
         return Target(url=ray.url, settings=ray.settings, bad_credentials={"token": "another-token"}, timeout=WAIT)
+
+
+async def test_code_travels_as_the_runtime_environment_and_each_job_has_its_own_copy(ray, tmp_path):
+    project = write(tmp_path, {"lab.py": "N = 7", "noise": os.urandom(200_000).hex()})
+    spec = JobSpec(command="rm noise && python -c 'import lab; print(lab.N)' >$GRID_RESULT", code=project, array=2)
+    assert (await gridjobs.arun(spec, on=gridjobs.connect(ray.url, **ray.settings))).result == [7, 7]
 
 
 async def test_each_kind_of_end_is_explained(ray):

@@ -1,0 +1,1 @@
+"""Three modules that need NumPy and scikit-learn."""
