@@ -35,10 +35,10 @@ def _parsed(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def definition_of(value: Any, *, decorated: bool) -> Definition:
-    """Return the source of a function or class, with its decorators or without."""
+def definition_of(value: Any, *, decorated: bool, near: str = "") -> Definition:
+    """Return the source of a function or class, with its decorators or without. `near` is a file that may hold it."""
     try:
-        file, lines, first = _class_lines(value) if isinstance(value, type) else _function_lines(value)
+        file, lines, first = _class_lines(value, near) if isinstance(value, type) else _function_lines(value)
     except (OSError, TypeError, AttributeError):
         raise InvalidSpec(f"The source of {value!r} cannot be read; define it with `def` in a file") from None
     # Dedenting would change the text of multi-line strings, so an indented definition gets a block to stand in.
@@ -77,11 +77,11 @@ def _check_unedited(function: Any, text: str) -> None:
         raise InvalidSpec(f"{code.co_filename} has been edited since it was loaded, so {code.co_name}() is not found")
 
 
-def _texts_of(cls: type) -> Iterator[tuple[str, list[str]]]:
+def _texts_of(cls: type, near: str) -> Iterator[tuple[str, list[str]]]:
     """Yield the files that may hold a class. A notebook's cells are in the line cache, the latest last."""
     methods = (getattr(item, "__code__", None) for item in vars(cls).values())
     files = [code.co_filename for code in methods if code and code.co_qualname.startswith(f"{cls.__qualname__}.")]
-    files.append(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+    files.append(getattr(sys.modules.get(cls.__module__), "__file__", None) or near)
     files += [frame.f_code.co_filename for frame in _frames() if frame.f_globals.get("__name__") == cls.__module__]
     cells = [name for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None]
     for file in (*files, *cells[::-1]):
@@ -106,8 +106,8 @@ def _classes(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.ClassDe
             yield from _classes(child, prefix)
 
 
-def _class_lines(cls: type) -> tuple[str, list[str], int]:
-    for file, lines in _texts_of(cls):
+def _class_lines(cls: type, near: str) -> tuple[str, list[str], int]:
+    for file, lines in _texts_of(cls, near):
         found = [node for name, node in _classes(_parsed("".join(lines))) if name == cls.__qualname__]
         if found[1:]:
             raise InvalidSpec(f"{file} defines the class {cls.__name__} twice, so it is unclear which to send")

@@ -142,7 +142,7 @@ class Collector:
     def _define(self, name: str, value: Any) -> None:
         inner = value if isinstance(value, type) else inspect.unwrap(value)
         try:
-            definition = definition_of(inner, decorated=True)
+            definition = definition_of(inner, decorated=True, near=self._home.get("__file__", ""))
         except InvalidSpec as error:
             if (made := _assignment_of(inner, self._home)) is None:
                 raise InvalidSpec(f"{self._title} uses {name!r}, which cannot travel: {error}") from None

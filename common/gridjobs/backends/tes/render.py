@@ -124,7 +124,7 @@ def _add_code(task: Task, job: Submission) -> str:
     for number, start in enumerate(range(0, len(text), _MAX_CONTENT_BYTES)):
         content = text[start : start + _MAX_CONTENT_BYTES]
         _extend(task, "inputs", [{"path": f"{_SCRIPTS}/code.{number:02}", "type": "FILE", "content": content}])
-    return f"cat {_SCRIPTS}/code.* | base64 -d"
+    return 'cat "${0%/*}"/code.* | base64 -d'
 
 
 def is_sealed(task: Task) -> bool:
