@@ -65,6 +65,7 @@ class Shipment:
 
     `identity`: those two fields by their content. `code`: the snapshot's digest. With files, that is in `store`, and
     is unpacked into a folder under `folders`; without, it is `archive`, a tar.gz, which the backend sends.
+    `starts_in_code`: the spec names no `workdir`, whichever the backend gives it.
     `wrapper`: shell words that run the rest in the environment, with the text `helper` as `$GRID_TMP/helper`.
     """
 
@@ -72,6 +73,7 @@ class Shipment:
     code: str = ""
     store: str = ""
     folders: str = ""
+    starts_in_code: bool = False
     archive: bytes = field(default=b"", repr=False)
     wrapper: str = ""
     helper: str = field(default="", repr=False)

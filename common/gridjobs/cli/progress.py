@@ -13,7 +13,7 @@ from rich.table import Table
 
 from gridjobs.cli.tables import brief_json, run_time, state_of
 from gridjobs.cli.terminal import Terminal, plain
-from gridjobs.client.shipper import CHORE_NAMES
+from gridjobs.client.chores import CHORE_NAMES
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done
 from gridjobs.model import JobHandle, JobState, JobStatus

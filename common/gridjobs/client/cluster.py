@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from gridjobs.backend import Control, Settings, Shipment, registry
 from gridjobs.client import output, shipper, submitter
+from gridjobs.client.chores import Readiness, chore_order
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.submitter import Order
 from gridjobs.client.targets import settings_for
@@ -105,12 +106,12 @@ class Cluster:
 
     async def _ship(self, spec: JobSpec) -> Shipment:
         """Wait for the chores here, as no task does. Others may be waiting for them too, so they are left to end."""
-        session, state = self._client.session, shipper.Readiness()
+        session, state = self._client.session, Readiness()
         if not shipper.is_needed(session, spec):
             return Shipment()
         steps = shipper.Shipper(session, spec, state, log.info)
         while not isinstance(step := await steps.next(), Shipment):
-            (job, key), asked_at = shipper.chore_order(session, spec, state, step), datetime.now(UTC)
+            (job, key), asked_at = chore_order(session, spec, state, step), datetime.now(UTC)
             status = await self.wait(await submitter.submit(session, Order(spec=job, key=key, any_spec=True)))
             state.heed(step, status, asked_at, await output.last_lines(session, status.handle, None, 20))
         return step

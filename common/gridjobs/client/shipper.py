@@ -1,4 +1,4 @@
-"""Gets a spec's `code` and `requirements` ready on a cluster. Steps that are jobs of their own are chores."""
+"""Gets a spec's `code` and `requirements` ready on a cluster, but for the `chores`."""
 
 from __future__ import annotations
 
@@ -14,84 +14,33 @@ import shlex
 import tempfile
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakKeyDictionary
-
-from pydantic import BaseModel, ConfigDict
 
 from gridjobs.backend import Settings, Shipment, Submission
 from gridjobs.backend.settings import PLATFORM
+from gridjobs.client.chores import Chore, Readiness, place_of, plan_for, python_of
 from gridjobs.client.session import Session
 from gridjobs.concurrency import Batcher
 from gridjobs.launch import project
-from gridjobs.model import Cause, JobSpec, JobState, JobStatus, digest
-from gridjobs.model.errors import Rejected, Unsupported
+from gridjobs.model import JobSpec
+from gridjobs.model.errors import Unsupported
 from gridjobs.model.file_names import as_pattern
-from gridjobs.shipping import calls, imports, packages, pins, snapshot, store
+from gridjobs.shipping import imports, packages, pins, snapshot, store
 from gridjobs.shipping.on_node import text_of
-from gridjobs.shipping.pins import Pin
 from gridjobs.shipping.snapshot import Snapshot
 from gridjobs.shipping.store import Store
 from gridjobs.transport.hosts import Host
 
-Chore = Literal["probe", "build"]
-CHORE_NAMES = {"probe": "gridjobs-probe", "build": "gridjobs-build"}
 Say = Callable[[str], None]
 _PROBE_KEPT_SECONDS = 7 * 86400
-_CHORE_TIMES = (timedelta(minutes=10), timedelta(hours=1))
-# By how much a cluster's clock may be behind ours.
-_CLOCK_SLACK = timedelta(minutes=2)
-_MOST_TURNS = 100
-# What decides on which nodes, and with which Python, a job runs.
-_PLACING = {"partition", "account", "image", "setup", "env", "gpu_type", "spot", "options"}
 _ENTER = """\
 site=$(eval "$1"' -I -c "$0" enter "$2"') || exit; shift 2
 VIRTUAL_ENV=${site%/lib/*}; GRID_PYTHON=$VIRTUAL_ENV/bin/python; PATH=$VIRTUAL_ENV/bin:$PATH; unset PYTHONHOME
 own=${GRID_CODE:+$GRID_CODE:}; [ ! -d "$GRID_CODE/src" ] || own=${own:+$own$GRID_CODE/src:}
 case $PYTHONPATH: in "$own"?*[!:]*) PYTHONPATH=$own$site:${PYTHONPATH#"$own"} ;; esac
 export VIRTUAL_ENV GRID_PYTHON PATH; exec "$@\""""
-
-
-class Readiness(BaseModel):
-    """How far one task has got on one cluster. It is part of the task's record.
-
-    `source`: a digest of the requirements that `pins` were resolved from. `turn` counts the chores that were in vain.
-    `probed`, `built`: a chore of this task has just succeeded, so the store need not show its work yet.
-    """
-
-    model_config = ConfigDict(defer_build=True)
-
-    code: str = ""
-    store: str = ""
-    platform: str = ""
-    source: str = ""
-    pins: tuple[Pin, ...] = ()
-    environment: str = ""
-    turn: int = 0
-    probed: bool = False
-    built: bool = False
-
-    def heed(self, chore: Chore, status: JobStatus, asked_at: datetime, lines: list[str]) -> None:
-        """Learn from a chore's end. Tasks share chores, so it may have ended long ago, or been cancelled by another."""
-        is_old = status.ended_at is not None and status.ended_at < asked_at - _CLOCK_SLACK and bool(self.store)
-        has_failed = status.cause in (Cause.EXIT_CODE, Cause.TIME_LIMIT, Cause.OUT_OF_MEMORY, Cause.NEVER_STARTED)
-        if status.state is JobState.SUCCEEDED and not is_old:
-            if chore == "build" or PLATFORM.fullmatch(str(status.result)):
-                self.platform = status.result if chore == "probe" else self.platform
-                self.probed, self.built = self.probed or chore == "probe", chore == "build"
-                return
-            has_failed = True
-        self.turn += 1
-        if (has_failed and not is_old) or self.turn % _MOST_TURNS == 0:
-            what = "probes a node for its Python" if chore == "probe" else "builds the environment"
-            hint = "\nThe setting `platform` takes its place." if chore == "probe" else ""
-            raise Rejected(
-                f"Job {status.handle.id}, which {what}, {status.state}: {status.reason or status.cause or 'no result'}"
-                + "".join(f"\n  {line}" for line in lines)
-                + hint
-            )
 
 
 def take_snapshot(spec: JobSpec, *connections: Settings) -> Snapshot:
@@ -101,57 +50,6 @@ def take_snapshot(spec: JobSpec, *connections: Settings) -> Snapshot:
     real = [os.path.realpath(os.path.expanduser(path)) for path in paths]
     patterns = [as_pattern(glob.escape(path)) for path in real if as_pattern(path) != path]
     return snapshot.take(spec.code, [*(path for path in real if "*" not in path), *patterns])
-
-
-def _python_of(spec: JobSpec) -> str:
-    return calls.interpreter_of(calls.call_in(spec))
-
-
-def _place_of(session: Session, spec: JobSpec) -> str:
-    placing = spec.model_dump(mode="json", include=_PLACING - {"env"}, exclude_defaults=True)
-    paths = [spec.env.get("PATH"), _python_of(spec), bool(spec.gpus)]
-    return digest(json.dumps([session.backend.settings.url, placing, paths], sort_keys=True), 20)
-
-
-def _plan(session: Session, spec: JobSpec, state: Readiness) -> dict[str, Any]:
-    """Return what the node's helper needs to know."""
-    at = functools.partial(posixpath.join, state.store)
-    plan: dict[str, Any] = {"name": state.environment, "platform": state.platform, "probed": ""}
-    if state.store:
-        plan |= {"archive": at(store.environment_name(state.environment)), "unpacked": at(store.UNPACKED)}
-        plan |= {"probed": at(store.platform_name(_place_of(session, spec)))}
-        # A script starts its ranks itself, and they have to find what it has.
-        plan["shared"] = session.backend.capabilities.same_host or (spec.ranks > 1 and spec.command is None)
-    if state.store and not session.backend.settings.install_on_nodes:
-        return plan | {"packages": [at(store.package_name(packages.name_of(p, state.platform))) for p in state.pins]}
-    for pin in (pin for pin in state.pins if pin.origin != "index"):
-        raise Unsupported(f"The job installs its requirements itself here, and {pin.name} is not from an index")
-    return plan | {"install": list(map(str, state.pins))}
-
-
-def chore_order(session: Session, spec: JobSpec, state: Readiness, chore: Chore) -> tuple[JobSpec, str]:
-    """Return a chore's spec, and the key that all tasks which need it today share."""
-    backend, can = session.backend, session.backend.capabilities
-    fields = {name: value for name, value in spec.given().items() if name in _PLACING}
-    fields["options"] = {
-        group: {name: value for name, value in options.items() if name.replace("_", "-") not in can.personal_options}
-        for group, options in spec.options.items()
-    }
-    plan = _plan(session, spec, state) | {"shared": can.same_host} if chore == "build" else {}
-    line = (
-        f"exec {_python_of(spec)} -I -c {shlex.quote(text_of('environment'))} {chore} {shlex.quote(json.dumps(plan))}"
-    )
-    job = JobSpec(
-        **fields,
-        name=CHORE_NAMES[chore],
-        script=f"#!/bin/sh\n{line}\n",
-        workdir=state.store or None,
-        gpus=min(spec.gpus or 0, 1) or None,
-        secrets=spec.secrets if backend.settings.install_on_nodes else None,
-        time_limit=spec.time_limit and max(min(spec.time_limit, _CHORE_TIMES[1]), _CHORE_TIMES[0]),
-    )
-    subject = state.environment if chore == "build" else _place_of(session, spec)
-    return job, f"gridjobs/{chore}/{digest(state.store, 8)}/{subject}/{datetime.now(UTC):%F}/{state.turn}"
 
 
 class _Shared:
@@ -193,12 +91,14 @@ class Shipper:
             await self._keep_code(shelf)
             own = session.backend.settings.scratch
             parts["folders"] = base[1] if own else posixpath.join(base[1], ".gridjobs/work")
+        elif spec.code and session.backend.capabilities.has_files:
+            raise Unsupported("code needs the cluster's files as the job's own user; set files to an ssh:// URL")
         elif spec.code:
-            parts["archive"] = (await self._take()).archive
+            parts |= {"archive": (await self._take()).archive, "starts_in_code": spec.workdir is None}
         if source:
             if chore := await self._environment(source, shelf):
                 return chore
-            words = [shlex.quote(word) for word in (_python_of(spec), json.dumps(_plan(session, spec, state)))]
+            words = [shlex.quote(word) for word in (python_of(spec), json.dumps(plan_for(session, spec, state)))]
             wrapper = f'/bin/sh -c {shlex.quote(_ENTER)} "$(cat "$GRID_TMP/helper")" {" ".join(words)}'
             parts |= {"wrapper": wrapper, "helper": text_of("environment")}
         identity = {"code": (state.code,) * bool(spec.code), "requirements": source.digest if source else ()}
@@ -234,7 +134,7 @@ class Shipper:
             return str(named)
         if shelf is None:
             return state.platform
-        name = store.platform_name(_place_of(session, self._spec))
+        name = store.platform_name(place_of(session, self._spec))
         if state.probed:
             await session.call(lambda: shelf.put(name, f"{state.platform} {int(time.time())}\n".encode()))
             state.probed = False

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gridjobs.backend.registry import DEFAULT_URL
 from gridjobs.client import shipper
+from gridjobs.client.chores import CHORE_NAMES
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.targets import Clusters, client_of, named
 from gridjobs.concurrency import block_on, finish, spawn
@@ -49,7 +50,7 @@ class _Reporter(Reporter):
         self._future = future
 
     async def changed(self, cluster: str, status: JobStatus) -> None:
-        is_chore = status.name in shipper.CHORE_NAMES.values()
+        is_chore = status.name in CHORE_NAMES.values()
         self._future.has_started |= status.state is JobState.RUNNING and not is_chore
 
 
@@ -128,7 +129,9 @@ class Executor(concurrent.futures.Executor):
     def _start(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any, code: Snapshot | None, *, chunk: bool = False
     ) -> _Future[Any]:
-        shipped = Shipped(fn, self._serializer, as_task=False)
+        shipped = Shipped(
+            fn, self._serializer, as_task=False, with_project=bool(self._bare.code or self._bare.requirements)
+        )
         spec = shipped.spec(args, kwargs, chunk=chunk, python=self._python, fields=self._fields)
         future: _Future[Any] = _Future()
         run = Run(spec, self._clusters, self._options, reporter=_Reporter(future), code=code)

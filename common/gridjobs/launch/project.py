@@ -36,7 +36,7 @@ def code_lines(job: Submission, unpack: str, *, here: bool) -> Iterator[str]:
     yield "GRID_CODE=$PWD" if here else f'GRID_CODE=$(mktemp -d "{parent}/code.XXXXXX")'
     unpack = unpack or f"printf %s {base64.b64encode(shipment.archive).decode()} | base64 -d | {untar(job)}"
     yield f"export GRID_CODE; {unpack} || grid_end 1 'cannot unpack the code'"
-    if job.own_folder or not job.spec.workdir:
+    if shipment.starts_in_code:
         yield 'cd "$GRID_CODE"'
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gridjobs.backend import Shipment
 from gridjobs.client import output, shipper
+from gridjobs.client.chores import Readiness, chore_order
 from gridjobs.lifecycle.record import JobEntry, Ledger, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.task import Task
@@ -25,7 +26,7 @@ async def are_done(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter
     async with task.shipping:
         if name in task.shipments or name in busy_on(record):
             return name in task.shipments
-        state = record.readiness.get(name) or shipper.Readiness()
+        state = record.readiness.get(name) or Readiness()
         record.readiness = {**record.readiness, name: state}
         for ended in [each for each in record.jobs if each.chore and each.cluster == name and each.closed]:
             await _heed(task, record, ended, state)
@@ -33,7 +34,7 @@ async def are_done(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter
         if isinstance(step, Shipment):
             task.shipments[name], state.built = step, False
             return True
-        chore, key = shipper.chore_order(session, spec, state, step)
+        chore, key = chore_order(session, spec, state, step)
         own = {"number": record.jobs_made, "epoch": record.epoch, "key": key, "name": chore.name}
         record.jobs.append(JobEntry.model_validate({**own, "cluster": name, "replica": -1, "chore": step}))
         record.jobs_made += 1
@@ -41,7 +42,7 @@ async def are_done(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter
         return False
 
 
-async def _heed(task: Task, record: Record, job: JobEntry, state: shipper.Readiness) -> None:
+async def _heed(task: Task, record: Record, job: JobEntry, state: Readiness) -> None:
     assert job.chore is not None
     assert job.status is not None
     status, session = job.status, task.cluster(job).session

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gridjobs.client.shipper import Chore, Readiness
+from gridjobs.client.chores import Chore, Readiness
 from gridjobs.concurrency import Batcher
 from gridjobs.model import JobHandle, JobStatus, parse_indices
 from gridjobs.model.errors import GridError

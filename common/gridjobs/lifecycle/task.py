@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gridjobs.backend import Shipment
-from gridjobs.client import shipper, submitter
+from gridjobs.client import submitter
+from gridjobs.client.chores import chore_order
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.client.sharing.holds import Owner
@@ -156,7 +157,7 @@ class Task:
         """Return what to submit for a job, before it is marked as sent."""
         if job.chore:
             session, state = self.cluster(job).session, record.readiness[job.cluster]
-            spec, _ = shipper.chore_order(session, self.base(job.cluster), state, job.chore)
+            spec, _ = chore_order(session, self.base(job.cluster), state, job.chore)
             return submitter.Order(
                 spec=spec, key=job.key, maybe_sent=job.sent_at is not None, any_spec=True, sealed=True
             )

@@ -53,9 +53,19 @@ def discard(spec: JobSpec) -> None:
 
 
 class Shipped:
-    """A callable with all that it needs. Unless `as_task`, its decorators travel too; a task's are the engine's."""
+    """A callable with all that it needs. Unless `as_task`, its decorators travel too; a task's are the engine's.
 
-    def __init__(self, function: Callable[..., Any], serializer: str = "json", *, as_task: bool = True) -> None:
+    `with_project`: the job has the user's packages, so a function of one is imported there, as its fellows may do too.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        serializer: str = "json",
+        *,
+        as_task: bool = True,
+        with_project: bool = False,
+    ) -> None:
         check_serializer(serializer)
         self._serializer = serializer
         self._callable = inspect.unwrap(function) if as_task else function
@@ -68,7 +78,7 @@ class Shipped:
         if not as_task and not home:
             owner = inner if isinstance(inner, type) else type(inner)
             home = vars(module) if (module := inspect.getmodule(owner)) else {}
-        if not as_task and _is_importable(home, inner):
+        if not as_task and _is_importable(home, inner, with_project):
             home = {}
         self._collector = Collector(home, f"{self._title}()", may_pickle=serializer == "pickle")
         if as_task:
@@ -111,11 +121,10 @@ class Shipped:
         return arguments.spec(call, python, fields)
 
 
-def _is_importable(home: Mapping[str, Any], inner: Any) -> bool:
-    """A library's or a package's function is imported on the node, as its fellow modules may import it too."""
+def _is_importable(home: Mapping[str, Any], inner: Any, with_project: bool) -> bool:
     file = str(home.get("__file__") or "")
     is_installed = not file or "-packages/" in file or file.startswith(os.path.dirname(os.__file__))
-    is_member = bool(home.get("__package__")) and "<locals>" not in getattr(inner, "__qualname__", "")
+    is_member = with_project and bool(home.get("__package__")) and "<locals>" not in getattr(inner, "__qualname__", "")
     is_loaded = home.get("__name__") != "__main__" and home.get("__spec__") is not None
     return is_loaded and (is_installed or (is_member and not os.path.basename(file).startswith("test_")))
 
