@@ -234,6 +234,17 @@ async def test_an_output_that_an_earlier_task_left_comes_with_a_warning(site, ca
     assert "older than the job" in caplog.text
 
 
+async def test_a_folder_that_also_holds_an_earlier_tasks_files_comes_with_a_warning(site):
+    async def run(*names):
+        line = "mkdir -p plots; " + "; ".join(f"echo $$ >'plots/{name}'" for name in names)
+        spec = site.calls("liver").replace(command=line, outputs={"plots": site.back / "plots"})
+        return (await gridjobs.arun(spec, on=cluster)).reason
+
+    async with site.connect() as cluster:
+        assert [await run("a 1", "b"), await run("a 1", "b")] == ["", ""]
+        assert "'plots' also holds files that are older than the job: 1 of 3" in await run("b", "c" * 40)
+
+
 async def test_two_tasks_cannot_deliver_to_one_file(site):
     def spec(sample):
         return site.calls(sample).replace(outputs={"calls.txt": site.back / "model.txt"})

@@ -124,3 +124,18 @@ def test_from_a_script_and_a_notebook_and_the_process_waits_at_its_end(tmp_path,
     env = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "main.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("loaded\nPoint(x=6, y=5)\n", "")
+
+
+def test_each_call_of_a_chunk_has_its_own_files(cluster, tmp_path):
+    def shout(sample):
+        with open(f"{sample}.in") as source, open(f"{sample}.out", "w") as target:
+            target.write(source.read().upper())
+
+    write(tmp_path, {f"{name}.in": name for name in "abc"})
+    files = {"inputs": [f"{tmp_path}/{{sample}}.in"], "outputs": [f"{tmp_path}/{{sample}}.out"]}
+    with gridjobs.Executor(cluster, **files) as pool:
+        list(pool.map(shout, "abc", chunksize=2))
+    assert {path.stem: path.read_text() for path in tmp_path.glob("*.out")} == {"a": "A", "b": "B", "c": "C"}
+    pool = gridjobs.Executor(cluster, outputs={"out": f"{tmp_path}/{{sample}}.out"})
+    with pool, pytest.raises(gridjobs.InvalidSpec, match="the calls of a chunk share a folder"):
+        pool.map(shout, "abc", chunksize=2)

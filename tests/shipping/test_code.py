@@ -127,3 +127,12 @@ async def test_a_store_that_others_control_is_refused(connect, tmp_path, mode, o
         with pytest.raises(InvalidSettings, match=words):
             await gridjobs.arun(JobSpec(command="true", code=write(tmp_path / "p", {"a": ""})), on=cluster)
         assert await cluster.jobs() == []
+
+
+async def test_scripts_that_were_saved_on_windows_run_and_data_stays_as_it_is(connect, tmp_path):
+    project = write(tmp_path / "project", {"run": "", "more.sh": "", "data.csv": ""})
+    (project / "run").write_bytes(b"\xef\xbb\xbf#!/bin/sh\r\n. ./more.sh\r\n")
+    (project / "run").chmod(0o755)
+    (project / "more.sh").write_bytes(b'wc -c <data.csv >"$GRID_RESULT"\r\n')
+    (project / "data.csv").write_bytes(b"a\r\n")
+    assert (await gridjobs.arun(JobSpec(command="./run", code=project), on=connect())).result == 3

@@ -262,3 +262,49 @@ def test_a_constants_value_is_part_of_the_job():
         return calls.steady(function_spec(work))
 
     assert spec(1) == spec(1) != spec(2)
+
+
+async def test_a_task_has_the_defaults_that_it_was_defined_with_but_for_those_of_modules(call):
+    import os
+
+    tasks = []
+    for name in ("liver", "lung"):
+
+        def work(sample=name, pid=os.getpid()):  # noqa: B008
+            return [sample, pid == os.getpid()]
+
+        tasks.append(work)
+    assert [await call(work) for work in tasks] == [["liver", True], ["lung", True]]
+
+
+class BadSample(ValueError):
+    def __init__(self, sample, why):
+        super().__init__(f"{sample}: {why}")
+        self.sample = sample
+
+
+async def test_an_exception_that_takes_other_arguments_than_it_passes_on(call):
+    def work():
+        raise BadSample("liver", "empty")
+
+    with pytest.raises(BadSample) as error:
+        await call(work, serializer="pickle")
+    assert (error.value.sample, str(error.value)) == ("liver", "liver: empty")
+
+
+async def test_keys_that_json_would_merge_are_an_error(call):
+    def work(more):
+        return {1: "number", "1": "text"}
+
+    with pytest.raises(InvalidSpec, match="two keys of a dict are both '1'"):
+        await call(work, work(None))
+    with pytest.raises(JobFailed, match="two keys of a dict are both '1'"):
+        await call(work, None)
+
+
+def test_a_name_in_braces_that_is_nearly_an_arguments_gives_a_warning(caplog):
+    def work(sample):
+        pass
+
+    function_spec(work, ["liver"], fields={"outputs": ["{sampel}.txt", "{other}.txt", "{sample}.txt"]})
+    assert caplog.messages == ["outputs: {sampel} names nothing, so it stays as it is; did you mean {sample}?"]

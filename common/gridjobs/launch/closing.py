@@ -35,6 +35,7 @@ class Stamp:
     """A declared output as the job left it. `files` is set for a folder, and `checksum` is that of `cksum`.
 
     `grows`: it is the job's own log, to which more may be added. `old`: the job has not touched it.
+    `kept`: how many of a folder's files it has not touched.
     """
 
     size: int
@@ -42,6 +43,7 @@ class Stamp:
     checksum: int | None = None
     grows: bool = False
     old: bool = False
+    kept: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ class Closing:
         if not (found := _STAMP.fullmatch(self.facts.get(_fact_of(output), ""))):
             return None
         kind, size, more, old = found[1], int(found[2]), int(found[3]) if found[3] else None, bool(found[4])
-        return Stamp(size, files=more, old=old) if kind == "d" else Stamp(size, None, more, kind == "g", old)
+        if kind == "d":
+            return Stamp(size, files=more, old=old, kept=self._number(f"k{_fact_of(output)}") or 0)
+        return Stamp(size, None, more, kind == "g", old)
 
 
 def read_closing(text: bytes, token: str, element: int | None) -> Closing | None:
@@ -135,11 +139,16 @@ def _fact_of(output: str) -> str:
 
 # Whether a file was touched is told by its inode and time of change, as the node's clock need not be the disk's.
 _STAMPING = f"""\
-grid_look() {{ {{ ls -lnicRH --full-time "$1" || ls -lnicRHT "$1"; }} 2>/dev/null | cksum; }}
+grid_look() {{
+  {{ find -H "$1" -type f -exec ls -lnicqH --full-time {{}} + || find -H "$1" -type f -exec ls -lnicqHT {{}} +
+  }} 2>/dev/null | tr -s ' ' | sed 's/^ //' | sort -u
+}}
 grid_stamp() {{
   if [ -d "$2" ]; then
     [ -n "$grid_folders" ] || return 0
     grid_fact=d:$(find -H "$2" -type f -exec ls -lnq {{}} + | awk '{{s += $5}} END {{printf "%.0f:%d", s, NR}}')
+    [ -z "$3" ] ||
+      grid_facts="$grid_facts k$1=$(($({{ printf '%s\\n' "$3"; grid_look "$2"; }} | sort | uniq -d | wc -l)))"
   elif [ -f "$2" ]; then
     grid_size=$(($(wc -c <"$2"))); grid_fact=f:$grid_size:
     if [ "$2" -ef /dev/fd/1 ] || [ "$2" -ef /dev/fd/4 ]; then grid_fact=g:$grid_size:

@@ -137,7 +137,11 @@ class _Fetching:
             # Each element has seen what was there when it ended, and the fullest view is the latest.
             stamp = max(stamps, key=lambda stamp: (stamp.files or 0, stamp.size), default=None)
             if stamps and all(stamp.old for stamp in stamps):
-                self._warn_of_age(inside)
+                self._warn_of_age(inside, "is older than the job, which has not written to it")
+            elif stamp and stamp.kept and self.is_shared:
+                self._warn_of_age(
+                    inside, f"also holds files that are older than the job: {stamp.kept:,} of {stamp.files:,}"
+                )
             try:
                 if (maker or status.elements is None) and self.is_shared and own and own[0].lacks(inside):
                     raise self.host.refusal("find", posixpath.join(self.folder, inside), staging.missing(inside))
@@ -150,10 +154,10 @@ class _Fetching:
             raise Rejected("\n".join(problems))
         return self.warnings
 
-    def _warn_of_age(self, inside: str) -> None:
+    def _warn_of_age(self, inside: str, problem: str) -> None:
         errand = self.errand
         if errand.first and posixpath.normpath(inside) not in errand.inputs:
-            self.warnings.append(f"the output {inside!r} is older than the job, which has not written to it")
+            self.warnings.append(f"the output {inside!r} {problem}")
 
     async def _copy(self, inside: str, outside: str, stamp: Stamp | None, deadline: float) -> None:
         async def approve(copy: str, target: str) -> None:

@@ -26,7 +26,7 @@ _MEND = {
 _MEND_BY_CODE = {
     75: "With `checkpoint`, this code asks to continue: set that option, or raise its `max_runs`.",
     126: "That code usually means that a program lacks permission to run.",
-    127: "That code usually means that a program was not found: check `setup`, PATH and the image.",
+    127: "That code usually means that a program was not found: check `setup`, PATH, the image and .gitignore.",
     137: "That code usually means SIGKILL, often for using too much memory.",
 }
 # Advice on a request is given only when the job ran this long, and used under a quarter of it.

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import difflib
+import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.values import as_word
 
+log = logging.getLogger(__name__)
 _FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
 
 
@@ -40,6 +43,27 @@ def filled_in(kind: str, files: Mapping[str, str], values: Mapping[str, Any]) ->
     )
 
 
+def for_calls(kind: str, files: Mapping[str, str], calls: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Return the files of all the calls that one job makes."""
+    found: dict[str, str] = {}
+    for values in calls:
+        for inside, outside in filled_in(kind, files, values).items():
+            if found.setdefault(inside, outside) != outside:
+                raise InvalidSpec(
+                    f"{kind}: the calls of a chunk share a folder, and several would have {inside!r} in it; "
+                    "name it after an argument, as in '{sample}.txt'"
+                )
+    return found
+
+
+def warn_of_typos(spec: JobSpec, known: Collection[Any]) -> None:
+    for kind in ("inputs", "outputs"):
+        paths = (" ".join(pair) for pair in getattr(spec, kind).items() if not _is_literal(kind, pair[1]))
+        for name in {name for path in paths for name in _FIELD.findall(path)}.difference(known):
+            for near in difflib.get_close_matches(name, list(map(str, known)), 1):
+                log.warning("%s: {%s} names nothing, so it stays as it is; did you mean {%s}?", kind, name, near)
+
+
 def renamed(kind: str, files: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
     return filled_in(kind, files, {name: f"{{{column}}}" for name, column in names.items()})
 
@@ -55,6 +79,7 @@ def by_row(spec: JobSpec) -> tuple[JobSpec, dict[str, int]]:
     if not rows or "{" not in "".join([*spec.inputs, *spec.inputs.values(), *spec.outputs, *spec.outputs.values()]):
         return spec, {}
     columns = set[str]().union(*rows.values())
+    warn_of_typos(spec, columns)
     changes: dict[str, dict[str, str]] = {"inputs": {}, "outputs": {}}
     owners: dict[str, int | None] = {}
     for kind, files in changes.items():

@@ -23,12 +23,16 @@ class Definition:
     line: int
     file: str
 
+    def node(self) -> Any:
+        first = parsed(self.source).body[0]
+        return first.body[0] if isinstance(first, ast.If) else first
+
     def piece(self) -> dict[str, Any]:
         return {"file": self.file.rpartition("/")[2], "source": self.source, "line": self.line}
 
 
-@functools.lru_cache(maxsize=32)
-def _parsed(text: str) -> ast.Module:
+@functools.lru_cache(maxsize=256)
+def parsed(text: str) -> ast.Module:
     try:
         return ast.parse(text)
     except SyntaxError:
@@ -43,9 +47,10 @@ def definition_of(value: Any, *, decorated: bool, near: str = "") -> Definition:
         raise InvalidSpec(f"The source of {value!r} cannot be read; define it with `def` in a file") from None
     # Dedenting would change the text of multi-line strings, so an indented definition gets a block to stand in.
     indented = lines[0][:1].isspace()
-    node = next(iter(_parsed(("if 1:\n" if indented else "") + "".join(lines)).body), None)
+    node = next(iter(parsed(("if 1:\n" if indented else "") + "".join(lines)).body), None)
     node = node.body[0] if isinstance(node, ast.If) else node
-    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or node.name != value.__name__:
+    name = value.__name__ if isinstance(value, type) else value.__code__.co_name
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or node.name != name:
         raise InvalidSpec("Only a function that is defined with `def` can run as a job")
     skipped = 0 if decorated else node.lineno - 1 - indented
     source = ("if 1:\n" if indented else "") + "".join(lines[skipped:])
@@ -54,7 +59,8 @@ def definition_of(value: Any, *, decorated: bool, near: str = "") -> Definition:
 
 def _function_lines(function: Any) -> tuple[str, list[str], int]:
     file = function.__code__.co_filename
-    lines, first = inspect.getsourcelines(function)
+    linecache.lazycache(file, function.__globals__)
+    lines, first = inspect.getsourcelines(function.__code__)
     _check_unedited(function, "".join(linecache.getlines(file, function.__globals__)))
     return file, lines, first
 
@@ -83,9 +89,18 @@ def _texts_of(cls: type, near: str) -> Iterator[tuple[str, list[str]]]:
     files = [code.co_filename for code in methods if code and code.co_qualname.startswith(f"{cls.__qualname__}.")]
     files.append(getattr(sys.modules.get(cls.__module__), "__file__", None) or near)
     files += [frame.f_code.co_filename for frame in _frames() if frame.f_globals.get("__name__") == cls.__module__]
-    cells = [name for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None]
-    for file in (*files, *cells[::-1]):
+    for file in (*files, *_cells()[::-1]):
         yield file, linecache.getlines(file)
+
+
+def _cells() -> list[str]:
+    return [name for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None]
+
+
+def texts_from(file: str) -> list[str]:
+    """Return a file's text, or that of a notebook's cell and of all later ones."""
+    cells = _cells()
+    return ["".join(linecache.getlines(name)) for name in (cells[cells.index(file) :] if file in cells else [file])]
 
 
 def _frames() -> Iterator[Any]:
@@ -108,7 +123,7 @@ def _classes(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.ClassDe
 
 def _class_lines(cls: type, near: str) -> tuple[str, list[str], int]:
     for file, lines in _texts_of(cls, near):
-        found = [node for name, node in _classes(_parsed("".join(lines))) if name == cls.__qualname__]
+        found = [node for name, node in _classes(parsed("".join(lines))) if name == cls.__qualname__]
         if found[1:]:
             raise InvalidSpec(f"{file} defines the class {cls.__name__} twice, so it is unclear which to send")
         for node in found:
@@ -117,10 +132,20 @@ def _class_lines(cls: type, near: str) -> tuple[str, list[str], int]:
     raise OSError
 
 
+def assignment_of(value: Any, home: dict[str, Any]) -> Definition | None:
+    """Return the line that makes a class by a call, as `namedtuple` does."""
+    file = home.get("__file__", "")
+    text = "".join(linecache.getlines(file, home)) if file and isinstance(value, type) else ""
+    for node in parsed(text).body[::-1]:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == value.__name__:
+            return Definition(value.__name__, f"{ast.get_source_segment(text, node)}\n", node.lineno, file)
+    return None
+
+
 def imports_in(namespace: Mapping[str, Any]) -> dict[str, list[tuple[str, str]]]:
     """Return, by the name that each binds, the module and attribute of a file's `from ... import` lines."""
     found: dict[str, list[tuple[str, str]]] = {}
-    for node in ast.walk(_parsed("".join(linecache.getlines(namespace.get("__file__") or "")))):
+    for node in ast.walk(parsed("".join(linecache.getlines(namespace.get("__file__") or "")))):
         if isinstance(node, ast.ImportFrom):
             with contextlib.suppress(ImportError):
                 module = importlib.util.resolve_name(

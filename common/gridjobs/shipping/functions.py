@@ -16,8 +16,8 @@ from typing import Any
 
 from gridjobs.model import PROGRAM_FIELDS, JobSpec, suggest
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.file_names import filled_in, renamed
-from gridjobs.shipping import calls
+from gridjobs.model.file_names import for_calls, renamed, warn_of_typos
+from gridjobs.shipping import calls, imports
 from gridjobs.shipping.definitions import definition_of
 from gridjobs.shipping.on_node import call as on_node
 from gridjobs.shipping.source import Collector
@@ -26,7 +26,6 @@ MAX_MODULE_BYTES = 2**20
 # What is larger goes through a file.
 _INLINE_ARGUMENTS = 2**20
 _INLINE_ITEM = 100_000
-_CALLED = "gridjobs_called"
 _COLUMN = "GRID_ITEM_"
 
 
@@ -82,15 +81,13 @@ class Shipped:
             home = {}
         self._collector = Collector(home, f"{self._title}()", may_pickle=serializer == "pickle")
         if as_task:
-            definition = definition_of(inner, decorated=False)
-            self._collector.bound[definition.name] = inner
-            self._collector.follow(definition, inner)
-            self._main = {"name": definition.name, **definition.piece()}
+            self._main = self._collector.task(inner)
         else:
             if self._title == "<lambda>":
                 raise InvalidSpec("Only a function that is defined with `def` can run as a job")
-            self._collector.take(_CALLED, function)
-            self._main = {"name": _CALLED, "source": ""}
+            label = self._title if function is inner else on_node.CALLED
+            self._main = {"name": self._collector.held(label, function), "source": ""}
+        imports.warn_of_changed_modules(inner.__globals__ if isinstance(inner, FunctionType) else {})
 
     def own(self, name: str) -> Any:
         """Return what a name of the function's module on the node stands for here."""
@@ -112,9 +109,11 @@ class Shipped:
         """
         collector, signature = self._collector, None
         with contextlib.suppress(TypeError, ValueError):
-            signature = None if chunk else inspect.signature(self._callable, follow_wrapped=False)
-        arguments = _Arguments(self._title, collector.sends if self._serializer == "pickle" else None)
-        call = self._main | arguments.pack(signature, args, kwargs or {}, items)
+            signature = inspect.signature(self._callable, follow_wrapped=False)
+        arguments = _Arguments(self._title, collector.name_of if self._serializer == "pickle" else None)
+        if chunk:
+            arguments.bind(signature, [(each, {}) for each in args[0]])
+        call = self._main | arguments.pack(None if chunk else signature, args, kwargs or {}, items)
         more = {"helpers": collector.pieces(), "submodules": collector.submodules, "chunk": chunk}
         more |= {"modules": sorted(collector.modules), "serializer": self._serializer * (self._serializer != "json")}
         call |= {"imports": collector.imports, **{name: value for name, value in more.items() if value}}
@@ -123,7 +122,7 @@ class Shipped:
 
 def _is_importable(home: Mapping[str, Any], inner: Any, with_project: bool) -> bool:
     file = str(home.get("__file__") or "")
-    is_installed = not file or "-packages/" in file or file.startswith(os.path.dirname(os.__file__))
+    is_installed = not file or imports.is_installed(file)
     is_member = with_project and bool(home.get("__package__")) and "<locals>" not in getattr(inner, "__qualname__", "")
     is_loaded = home.get("__name__") != "__main__" and home.get("__spec__") is not None
     return is_loaded and (is_installed or (is_member and not os.path.basename(file).startswith("test_")))
@@ -190,11 +189,11 @@ def _signature_in(source: str, file: str, name: str) -> inspect.Signature:
 class _Arguments:
     """One call's arguments, with the files and rows that they make of its spec."""
 
-    def __init__(self, title: str, is_own: Callable[[Any], bool] | None) -> None:
+    def __init__(self, title: str, name_of: Callable[[Any], str | None] | None) -> None:
         self._title = title
-        self._is_own = is_own
+        self._name_of = name_of
         self._files: dict[str, str] = {}
-        self._named: dict[str, Any] = {}
+        self._calls: list[dict[str, Any]] = [{}]
         self._items: list[Any] | None = None
         self._rows: list[dict[str, str]] | None = None
         self._first = ""
@@ -202,16 +201,31 @@ class _Arguments:
 
     def _packed(self, value: Any, most: int) -> dict[str, Any]:
         try:
-            entry = on_node.pack(value, self._is_own, most, self._folder)
+            entry = on_node.pack(value, self._name_of, most, self._folder)
         except InvalidSpec:
             raise
         except Exception as error:
-            how = "pickled" if self._is_own else "sent as plain JSON"
+            how = "pickled" if self._name_of else "sent as plain JSON"
             raise InvalidSpec(f"The arguments of {self._title}() cannot be {how}: {error}") from None
         if "file" in entry:
             inside = f"{on_node.FOLDER}/{entry['sha256']}"
             self._files[inside], entry["file"] = entry["file"], inside
         return entry
+
+    def bind(
+        self, signature: inspect.Signature | None, made: Iterable[tuple[Sequence[Any], Mapping[str, Any]]]
+    ) -> None:
+        """Check the arguments of each call that the job makes, and note them by name."""
+        if signature is None:
+            return
+        self._calls, self._first = [], next(iter(signature.parameters), "")
+        for args, kwargs in made:
+            try:
+                bound = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise InvalidSpec(f"The arguments of {self._title}() must fit it: {error}") from None
+            bound.apply_defaults()
+            self._calls.append({**kwargs, **bound.arguments})
 
     def pack(
         self,
@@ -220,24 +234,20 @@ class _Arguments:
         kwargs: Mapping[str, Any],
         items: Iterable[Any] | None,
     ) -> dict[str, Any]:
-        if signature:
-            try:
-                bound = signature.bind(*([] if items is None else [None]), *args, **kwargs)
-            except TypeError as error:
-                raise InvalidSpec(f"The arguments of {self._title}() must fit it: {error}") from None
-            bound.apply_defaults()
-            self._named = {**kwargs, **bound.arguments}
-            self._first = next(iter(signature.parameters), "")
+        self.bind(signature, [(args if items is None else [None, *args], kwargs)])
         if items is not None:
             self._items = list(items)
-            self._named.pop(self._first, None)
+            self._calls[0].pop(self._first, None)
             self._rows = [{on_node.ITEM: json.dumps(self._packed(item, _INLINE_ITEM))} for item in self._items]
         arguments = {"arguments": self._packed([list(args), dict(kwargs)], _INLINE_ARGUMENTS)}
         return arguments if items is None else {**arguments, "each": True}
 
     def _files_named(self, spec: JobSpec) -> dict[str, Any]:
         """Fill the arguments into the files' names. An array's item becomes a column, and so do its keys."""
-        files = {kind: filled_in(kind, getattr(spec, kind), self._named) for kind in ("inputs", "outputs")}
+        warn_of_typos(
+            spec, {*self._calls[0], self._first}.union(*(i for i in self._items or () if isinstance(i, Mapping)))
+        )
+        files = {kind: for_calls(kind, getattr(spec, kind), self._calls) for kind in ("inputs", "outputs")}
         text, columns = repr(files), dict[str, str]()
         for item, row in zip(self._items or (), self._rows or (), strict=True):
             for name, value in (item if isinstance(item, Mapping) else {self._first: item}).items():

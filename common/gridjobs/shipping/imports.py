@@ -1,20 +1,55 @@
-"""Refuses a function that uses a module which its job is sure to lack."""
+"""Tells of a module that a function's job is sure to lack, or to find otherwise than it is here."""
 
 from __future__ import annotations
 
 import functools
+import linecache
+import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import packages_distributions
+from types import ModuleType
+from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
+from gridjobs.shipping import uses
 from gridjobs.shipping.calls import call_in
 from gridjobs.shipping.pins import Pin
 from gridjobs.shipping.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+
+@functools.lru_cache(maxsize=32)
+def _attributes_set_in(text: str) -> list[list[str]]:
+    return list(uses.attributes_set_in(text))
+
+
+@functools.cache
+def _warn_once(file: str, target: str, module: str) -> None:
+    log.warning(
+        "%s sets %s, but a node imports %s anew and will not see that; set it in the function", file, target, module
+    )
+
+
+def warn_of_changed_modules(home: Mapping[str, Any]) -> None:
+    """Only of the user's own modules, as a library's settings are mostly meant for this machine."""
+    for names in (home, vars(sys.modules["__main__"])):
+        file = names.get("__file__") or ""
+        for parts in _attributes_set_in("".join(linecache.getlines(file))):
+            owner = names.get(parts[0])
+            module = owner if isinstance(owner, ModuleType) else sys.modules.get(getattr(owner, "__module__", ""))
+            place = getattr(module, "__file__", None) or file
+            if module and place != file and not is_installed(place) and not is_installed(file):
+                _warn_once(file, ".".join(parts), module.__name__)
+
+
+def is_installed(file: str) -> bool:
+    return "-packages/" in file or file.startswith(os.path.dirname(os.__file__))
 
 
 @functools.cache
@@ -41,7 +76,10 @@ def check(spec: JobSpec, code: Snapshot | None, pins: Sequence[Pin] | None) -> N
             continue
         if "-packages/" not in file:
             if code and not spec.image and (pins is not None or not spec.requirements) and not has_own_packages:
-                raise InvalidSpec(f"The function uses the module {name}, but `code` does not hold {file}")
+                raise InvalidSpec(
+                    f"The function uses the module {name}, but `code` does not hold {file}; "
+                    "is it outside, or named in .gitignore?"
+                )
         elif pins is not None and (code or not spec.code) and (homes := _distributions().get(top)):
             # A variant, such as psycopg2-binary for psycopg2, has the same module.
             stems = {str(canonicalize_name(home)).partition("-")[0] for home in homes}

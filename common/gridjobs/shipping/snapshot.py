@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import fnmatch
 import gzip
 import hashlib
@@ -140,6 +141,14 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
+def _runnable(name: str, data: bytes) -> bytes:
+    """No shell runs a script that has a BOM or CRLF line ends."""
+    text = data.removeprefix(codecs.BOM_UTF8)
+    if not (text.startswith(b"#!") or name.endswith((".sh", ".bash"))) or b"\0" in text:
+        return data
+    return text.replace(b"\r\n", b"\n") if text.partition(b"\n")[0].endswith(b"\r") else text
+
+
 def _packed(files: list[_File]) -> Snapshot:
     archive, digest = io.BytesIO(), hashlib.sha256()
     with gzip.GzipFile(fileobj=archive, mode="wb", compresslevel=3, mtime=0) as packed:  # noqa: SIM117
@@ -151,7 +160,7 @@ def _packed(files: list[_File]) -> Snapshot:
                 tar.addfile(member, io.BytesIO(data))
 
             for name, path, info in files:
-                data = path.read_bytes()
+                data = _runnable(name, path.read_bytes())
                 mode = (0o755 if info.st_mode & stat.S_IXUSR else 0o644) & (0o777 if info.st_mode & 0o044 else 0o700)
                 digest.update(b"%s\0%d\0%d\0%s" % (os.fsencode(name), mode & stat.S_IXUSR, len(data), data))
                 add(name, data, mode)

@@ -45,7 +45,8 @@ def _pips_indexes() -> dict[str, str]:
         saved = files.get("install", name, fallback="") or files.get("global", name, fallback="")
         if urls := (os.environ.get(f"PIP_{variable}") or saved).split():
             found[f"UV_{variable}"] = " ".join(urls)
-    return found
+    # pip takes the best version of all its indexes, where uv would stop at the first that has the name.
+    return found | ({"UV_INDEX_STRATEGY": "unsafe-best-match"} if "UV_EXTRA_INDEX_URL" in found else {})
 
 
 async def run(words: Sequence[str], folder: Path, doing: str, *, names_indexes: bool) -> str:

@@ -7,11 +7,14 @@ large, {"file", "size", "sha256", "format"}.
 from __future__ import annotations
 import __future__
 
+import ast
 import base64
+import collections
 import contextlib
 import datetime
 import hashlib
 import importlib
+import inspect
 import io
 import json
 import linecache
@@ -29,6 +32,7 @@ FOLDER = ".gridjobs/values1"
 MAX_BYTES = 2 * 2**30
 ITEM = "GRID_ITEM"
 MODULE = "gridjobs_function"
+CALLED, CELLS, SET_DEFAULTS = "gridjobs_called", "gridjobs_cells", "gridjobs_set_defaults"
 _TAG = "__gridjobs__"
 _KEPT_SECONDS = 30 * 86400
 # A result holds 64 KiB, and a failure's has its traceback too.
@@ -69,6 +73,13 @@ def _tagged(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} has no JSON form; serializer='pickle' carries it")
 
 
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        key = collections.Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"two keys of a dict are both {key!r} in JSON; serializer='pickle' keeps them apart")
+    return found
+
+
 def _is_numpy(value: Any) -> bool:
     return type(value).__module__ == "numpy" and hasattr(value, "tolist")
 
@@ -81,12 +92,12 @@ def name_in_file(value: Any) -> str:
     return str(value.__qualname__).rpartition("<locals>.")[2]
 
 
-def pickled(value: Any, is_own: Callable[[Any], bool]) -> bytes:
+def pickled(value: Any, name_of: Callable[[Any], str | None]) -> bytes:
     """Classes and functions of the user's own file go by their bare names, as its module has another on the node."""
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> str | None:
-            return name_in_file(item) if isinstance(item, (type, types.FunctionType)) and is_own(item) else None
+            return name_of(item) if isinstance(item, (type, types.FunctionType)) else None
 
     file = io.BytesIO()
     Pickler(file, 5).dump(value)
@@ -105,18 +116,21 @@ def unpickled(data: bytes, own: Callable[[str], Any]) -> Any:
     return Unpickler(io.BytesIO(data)).load()
 
 
-def pack(value: Any, is_own: Callable[[Any], bool] | None, most: int, folder: Callable[[], str]) -> dict[str, Any]:
-    """Pack as JSON, or with `is_own` as a pickle. What takes more than `most` bytes goes into a file in `folder`."""
+def pack(
+    value: Any, name_of: Callable[[Any], str | None] | None, most: int, folder: Callable[[], str]
+) -> dict[str, Any]:
+    """Pack as JSON, or with `name_of` as a pickle. What takes more than `most` bytes goes into a file in `folder`."""
     entry: dict[str, Any] = {}
-    if is_own:
-        data = pickled(value, is_own)
+    if name_of:
+        data = pickled(value, name_of)
         entry = {"pickle": base64.b64encode(data).decode()} if len(data) * 4 / 3 + 20 < most else {}
     else:
         try:
             data = json.dumps({"value": value}, allow_nan=False).encode()
         except (TypeError, ValueError):
             data = json.dumps({"value": _tagged(value), "tagged": True}).encode()
-        entry = json.loads(data) if len(data) <= most else {}
+        entry = json.loads(data, object_pairs_hook=_without_twins)
+        entry = entry if len(data) <= most else {}
     if len(data) > MAX_BYTES:
         raise ValueError(f"it takes {len(data):,} bytes, and the limit is {MAX_BYTES:,}; use a file")
     if entry:
@@ -126,7 +140,7 @@ def pack(value: Any, is_own: Callable[[Any], bool] | None, most: int, folder: Ca
     draft = path.with_name(f"{digest}.{os.urandom(4).hex()}")
     draft.write_bytes(data)
     draft.replace(path)
-    return {"file": str(path), "size": len(data), "sha256": digest, "format": "pickle" if is_own else "json"}
+    return {"file": str(path), "size": len(data), "sha256": digest, "format": "pickle" if name_of else "json"}
 
 
 def unpack(entry: dict[str, Any], own: Callable[[str], Any] | None, data: bytes | None = None) -> Any:
@@ -146,22 +160,72 @@ def _call() -> dict[str, Any]:
     return call
 
 
+def _set_defaults(function: Any, values: dict[str, Any], decorated: bool) -> None:
+    function = inspect.unwrap(getattr(function, "__func__", function)) if decorated else function
+    code, old = function.__code__, function.__defaults__ or ()
+    positional = code.co_varnames[: code.co_argcount]
+    values = {**dict(zip(positional[::-1], old[::-1])), **(function.__kwdefaults__ or {}), **values}
+    function.__defaults__ = tuple(values.pop(name) for name in positional if name in values) or None
+    function.__kwdefaults__ = values or None
+
+
+def _bare_function(piece: dict[str, Any], source: str, names: dict[str, Any]) -> Any:
+    """Compile a `def` within a function that is never called, so that none of its decorators and defaults run."""
+    node: Any = ast.parse(source).body[0]
+    node = node.body[0] if isinstance(node, ast.If) else node
+    first = "pass" if node.name in piece["cells"] else f"global {node.name}"
+    outer: Any = ast.parse(f"def gridjobs_outer({', '.join(piece['cells'])}): {first}")
+    outer.body[0].body.append(node)
+    codes = [compile(outer, piece["file"], "exec", __future__.annotations.compiler_flag)]
+    while (code := codes.pop(0)).co_name != node.name:
+        codes += filter(inspect.iscode, code.co_consts)
+    cells = tuple(names[CELLS][piece["cells"].get(name, name)] for name in code.co_freevars)
+    function = types.FunctionType(code, names, None, None, cells)
+    function.__qualname__ = piece["name"]
+    noted = {each.arg: each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+    for name, note in {**noted, "return": node.returns}.items():
+        if note:
+            function.__annotations__[name] = ast.get_source_segment(source, note)
+    return function
+
+
+def _run_piece(piece: dict[str, Any], names: dict[str, Any]) -> None:
+    """Each piece keeps its place in its file, for tracebacks."""
+    if "pickle" in piece:
+        names[piece["name"]] = unpack(piece, names.__getitem__)
+        return
+    file, source = piece.get("file", "<constant>"), "\n" * (piece.get("line", 1) - 1) + piece["source"]
+    known: Any = linecache.cache.setdefault(file, (0, None, [], file))
+    lines = source.splitlines(True)
+    known[2].extend(["\n"] * (len(lines) - len(known[2])))
+    for number in range(piece.get("line", 1) - 1 + piece["source"].startswith("if 1:\n"), len(lines)):
+        known[2][number] = lines[number]
+    if "cells" in piece:
+        names[piece["name"]] = _bare_function(piece, source, names)
+    else:
+        exec(compile(source, file, "exec", __future__.annotations.compiler_flag), names)
+
+
 def define(names: dict[str, Any]) -> None:
-    """Fill the function's module. Each piece keeps its place in its file, for tracebacks."""
-    call = _call()
+    """Fill the function's module.
+
+    A value may hold a class that is defined after it, so one that fails is tried again at the end. Those marked
+    "again" are run then in any case, as decorators and the bodies of classes may have changed what they set.
+    """
+    call, again = _call(), []
+    names.update({CELLS: collections.defaultdict(types.CellType), SET_DEFAULTS: _set_defaults})
     for line in [*call["imports"], *call.get("submodules", ())]:
         exec(line, names)
-    for piece in [*call.get("helpers", ()), call]:
-        if "pickle" in piece:
-            names[piece["name"]] = unpack(piece, names.__getitem__)
-            continue
-        file, source = piece.get("file", "<constant>"), "\n" * (piece.get("line", 1) - 1) + piece["source"]
-        known: Any = linecache.cache.setdefault(file, (0, None, [], file))
-        lines = source.splitlines(True)
-        known[2].extend(["\n"] * (len(lines) - len(known[2])))
-        for number in range(piece.get("line", 1) - 1 + piece["source"].startswith("if 1:\n"), len(lines)):
-            known[2][number] = lines[number]
-        exec(compile(source, file, "exec", __future__.annotations.compiler_flag), names)
+    for piece in [call, *call.get("helpers", ())]:
+        try:
+            _run_piece(piece, names)
+            again += [piece] * piece.get("again", False)
+        except (NameError, KeyError):
+            if "line" in piece:
+                raise
+            again.append(piece)
+    for piece in again:
+        _run_piece(piece, names)
 
 
 def _folder_for_values(start: str) -> str:
@@ -203,8 +267,29 @@ def _run(call: dict[str, Any], start: str) -> Any:
     return once() if item is None else once(_read(json.loads(item), names, start))
 
 
+class _Portable:
+    """Pickles an exception so that its `__init__`, which may take other arguments than it passes on, is not called."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __reduce__(self) -> Any:
+        error = self._error
+        base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        return getattr(base, "__new__"), (type(error), *error.args), {**vars(error), "args": error.args}  # noqa: B009
+
+
+def _portable(error: Exception) -> object:
+    has_own = any("__reduce__" in vars(kind) for kind in type(error).__mro__ if kind not in (BaseException, object))
+    return _Portable(error) if inspect.isfunction(type(error).__init__) and not has_own else error
+
+
+def _own_name(item: Any) -> str | None:
+    return name_in_file(item) if item.__module__ == MODULE else None
+
+
 def _result(call: dict[str, Any], start: str) -> dict[str, Any]:
-    is_own = (lambda item: item.__module__ == MODULE) if call.get("serializer") == "pickle" else None
+    name_of = _own_name if call.get("serializer") == "pickle" else None
     try:
         value = _run(call, start)
     except Exception as error:
@@ -216,13 +301,13 @@ def _result(call: dict[str, Any], start: str) -> dict[str, Any]:
         sys.stderr.write(text)
         result: dict[str, Any] = {"traceback": text[-8000:]}
         with contextlib.suppress(Exception):
-            if is_own:
-                result["raised"] = pack(error, is_own, _INLINE_ERROR, lambda: _folder_for_values(start))
+            if name_of:
+                result["raised"] = pack(_portable(error), name_of, _INLINE_ERROR, lambda: _folder_for_values(start))
         return result
     try:
-        return pack(value, is_own, _INLINE_VALUE, lambda: _folder_for_values(start))
+        return pack(value, name_of, _INLINE_VALUE, lambda: _folder_for_values(start))
     except Exception as error:
-        sys.exit(f"gridjobs: the value of {call['name']}() cannot be sent home: {error}")
+        sys.exit(f"gridjobs: the function's value cannot be sent home: {error}")
 
 
 def main() -> None:
