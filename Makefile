@@ -5,7 +5,8 @@ UV := $(VENVS)/uv/bin/uv
 MAIN := $(VENVS)/main/bin
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 ON_OLDEST_PREFECT := flow_retry or encloses or stored_record or (deferred_run_holds and local)
-SUITES := engines slurm rest
+SUITES := engines older-airflows slurm rest
+OLDER_AIRFLOWS := 2.11 3.0 3.1 3.2
 QUICK := lifecycle backends/local backends/ai
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going --jobs --output-sync
 export UV_SYSTEM_CERTS := 1
@@ -24,6 +25,15 @@ test: $(VENVS)/main/.ready $(VENVS)/prefect/.ready $(VENVS)/ai/.ready
 suite-engines:
 	$(MAIN)/pytest tests/airflow
 	$(VENVS)/prefect/bin/pytest tests/prefect
+
+suite-older-airflows: $(VENVS)/main/.ready
+	$(MAKE) --no-print-directory --keep-going --jobs=1 $(addprefix airflow-,$(OLDER_AIRFLOWS))
+
+# The tests run in the main environment, and the Airflow that they drive in its own.
+airflow-%: $(VENVS)/main/.ready $(VENVS)/airflow-%/.ready
+	GRIDJOBS_TEST_AIRFLOW=$* $(MAIN)/pytest tests/airflow -m "every_airflow$(if $(filter 2.11 3.1,$*), or long_on_airflow)"
+
+.PRECIOUS: $(VENVS)/%/.ready
 
 suite-slurm:
 	$(MAIN)/pytest tests/backends/slurm tests/soak tests/backends/deepsquare
@@ -60,6 +70,7 @@ lint: $(VENVS)/main/.ready
 lock: $(UV)
 	$(COMPILE) requirements/main.in --extra airflow --extra prefect --extra backends -o requirements/main.txt
 	$(COMPILE) requirements/tools.in --extra prefect --extra backends -o requirements/prefect.txt
+	for release in $(OLDER_AIRFLOWS); do $(COMPILE) requirements/airflow-$$release.in --extra airflow --extra ssh -o requirements/airflow-$$release.txt || exit; done
 	$(COMPILE) requirements/ai.in -o requirements/ai.txt
 	$(COMPILE) requirements/bench.in --extra airflow --extra ssh --constraint requirements/main.txt -o requirements/bench.txt
 	$(COMPILE) requirements/lowest.in --extra airflow --extra backends --resolution lowest-direct -o requirements/lowest.txt

@@ -13,6 +13,9 @@ def _option(kind: str, default: str, description: str) -> dict[str, Any]:
 
 
 _OPTIONS = {
+    "installation": _option(
+        "string", "", "This Airflow's name on clusters: the same on all its hosts, and unlike any other's."
+    ),
     "single_host": _option(
         "boolean", "False", "Workers and triggerer share one machine, so local:// jobs may defer under any executor."
     ),

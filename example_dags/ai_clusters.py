@@ -3,7 +3,7 @@
 Needs the connections `ray_east`, `ray_west` and `slurm_gpu`.
 """
 
-from airflow.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG, task
 
 from airflow_provider_grid.operators import AIClusterJobOperator
 

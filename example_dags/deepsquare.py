@@ -1,6 +1,6 @@
 """Two jobs on DeepSquare. It needs a connection called `deepsquare`; see docs/deepsquare.md."""
 
-from airflow.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG, task
 
 from airflow_provider_grid.operators import DeepSquareJobOperator
 

@@ -1,6 +1,6 @@
 """Fan out, then combine: counts the primes below ten million in four jobs. It needs no cluster and no connection."""
 
-from airflow.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG, task
 
 from airflow_provider_grid.operators import GridJobOperator
 

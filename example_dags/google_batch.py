@@ -4,7 +4,7 @@ The first task needs the connection `google_batch`, with the URL gcpbatch://my-p
 written as for the Google provider's CloudBatchSubmitJobOperator, and uses the connection `google_cloud_default`.
 """
 
-from airflow.sdk import DAG
+from airflow.providers.common.compat.sdk import DAG
 
 from airflow_provider_grid.operators import GoogleBatchJobOperator
 

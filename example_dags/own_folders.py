@@ -7,7 +7,7 @@ The parameter `folder` must be on a disk that all of Airflow's workers share.
 
 from pathlib import Path
 
-from airflow.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG, task
 
 from airflow_provider_grid.operators import GridJobOperator
 

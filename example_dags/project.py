@@ -1,6 +1,6 @@
 """A project's code and packages on nodes that have neither. Needs the connection `project`, with `scratch`."""
 
-from airflow.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG, task
 
 # Beside the DAG, as relative paths are. Airflow itself needs none of these packages.
 PROJECT = {"code": "../example_project", "requirements": "../example_project/pyproject.toml"}

@@ -1,6 +1,6 @@
 """Python functions as jobs: mapped, and over a list as one array job. Needs the connection `slurm_ssh`."""
 
-from airflow.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG, task
 
 with DAG("python_function", tags=["gridjobs"]) as dag:
 

@@ -1,6 +1,6 @@
 """Wait for room, submit a held job without waiting, release it, then sense its end. Needs the connection `slurm`."""
 
-from airflow.sdk import DAG
+from airflow.providers.common.compat.sdk import DAG
 
 from airflow_provider_grid.operators import GridJobControlOperator, SlurmJobOperator
 from airflow_provider_grid.sensors import GridCapacitySensor, GridJobSensor

@@ -3,7 +3,7 @@
 Both need the connection `tes`, with a URL such as tes+https://funnel.example.org.
 """
 
-from airflow.sdk import DAG
+from airflow.providers.common.compat.sdk import DAG
 
 from airflow_provider_grid.operators import TesJobOperator
 

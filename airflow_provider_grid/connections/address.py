@@ -10,11 +10,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from airflow.sdk import BaseHook
-from airflow.sdk.log import mask_secret
+from airflow.providers.common.compat.sdk import BaseHook, mask_secret
 
-from airflow_provider_grid.connections.forms import GENERIC_TYPE, conn_type_of, extra_names
-from airflow_provider_grid.runtime.task import off_loop
+from airflow_provider_grid.compat.calls import off_loop
+from airflow_provider_grid.connections.forms import GENERIC_TYPE, conn_type_of, conn_types_of, extra_names
 from gridjobs import Cluster, InvalidSettings
 from gridjobs.engine import DEFAULT_URL, Settings, registry
 from gridjobs.engine.running import Batcher, replaceable, stored_settings
@@ -76,7 +75,7 @@ def _read(connection: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     kind = (connection.conn_type or GENERIC_TYPE).replace("-", "_")
     if kind in _ADAPTERS:
         return dict(pkgutil.resolve_name(_ADAPTERS[kind])(connection, extras, overrides))
-    if kind.partition("_")[0] != GENERIC_TYPE:
+    if not kind.startswith(GENERIC_TYPE):
         raise InvalidSettings(f"Its type is {kind!r}; make it {GENERIC_TYPE!r}, or one of the types named Grid")
     url = overrides.get("url") or extras.get("url")
     if not url:
@@ -85,7 +84,7 @@ def _read(connection: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
         if getattr(connection, name):
             raise InvalidSettings(f"Its {name} would not be used; the extra 'url' says where the cluster is")
     model = registry.model_for(url)
-    if kind not in (GENERIC_TYPE, conn_type_of(model)):
+    if kind not in (GENERIC_TYPE, *conn_types_of(model)):
         raise InvalidSettings(f"Its type is {kind!r}, but its URL is for {conn_type_of(model)!r}")
     settings = {extra: name for name, extra in extra_names(model).items()}
     given = {settings.get(name, name): value for name, value in extras.items()}

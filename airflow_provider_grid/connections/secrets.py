@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 
-from airflow.sdk import BaseHook, Variable
-from airflow.sdk.exceptions import AirflowNotFoundException
-from airflow.sdk.log import mask_secret
+from airflow.providers.common.compat.sdk import AirflowNotFoundException, BaseHook, Variable, mask_secret
 
 from gridjobs import InvalidSettings
 from gridjobs.engine.running import replaceable
@@ -22,7 +20,7 @@ def read_secret(source: str, what: str) -> str:
         conn_id, _, part = source.removeprefix("conn:").partition(":")
         value, kind = _of_connection(conn_id, part or "password"), "a connection, or a field of one,"
     else:
-        value, kind = Variable.get(source.removeprefix("var:"), default=None), "an Airflow Variable"
+        value, kind = Variable.get(source.removeprefix("var:"), None), "an Airflow Variable"
     if value is None:
         raise InvalidSettings(f"{what} names {kind} that is not defined")
     text = value if isinstance(value, str) else json.dumps(value)

@@ -7,14 +7,15 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
+from airflow.providers.common.compat.sdk import DecoratedOperator, TaskDecorator, task_decorator_factory
 
+from airflow_provider_grid.decorators.context import from_context
 from airflow_provider_grid.operators.job import GridJobOperator
 from gridjobs import InvalidSpec, JobSpec, Outcome
 from gridjobs.engine import Shipped, check_function, check_serializer, plain, value_of
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
 
 
 class GridFunctionOperator(DecoratedOperator, GridJobOperator):
@@ -55,9 +56,7 @@ class GridFunctionOperator(DecoratedOperator, GridJobOperator):
     def build_spec(self, fields: dict[str, Any], context: Context) -> JobSpec:
         args, kwargs = _plain(self.op_args), _plain(self.op_kwargs)
         names = list(inspect.signature(self.python_callable).parameters)
-        # As for any task function, a parameter such as `ds` or `params` is filled in from the context.
-        known: Mapping[str, Any] = context
-        kwargs = {name: _plain(known[name]) for name in names[len(args) :] if name in known.keys() - kwargs} | kwargs
+        kwargs = _plain(from_context(self.python_callable, len(args), kwargs.keys(), context)) | kwargs
         items = None
         if self.as_array:
             items = args.pop(0) if args else kwargs.pop(names[0], None) if names else None

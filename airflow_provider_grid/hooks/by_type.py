@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from airflow_provider_grid.connections.forms import conn_type_of
+from airflow_provider_grid.compat.forms import form_methods
+from airflow_provider_grid.connections.forms import connection_types
 from airflow_provider_grid.hooks.grid import GridHook
-from gridjobs.engine import registry
 
-for _model in registry.installed():
-    _name = conn_type_of(_model)
-    globals()[_name] = type(_name, (GridHook,), {"conn_type": _name, "hook_name": f"Grid: {_model.title}"})
+for _form in connection_types():
+    _name = _form["connection-type"]
+    globals()[_name] = type(
+        _name, (GridHook,), {"conn_type": _name, "hook_name": _form["hook-name"], **form_methods(_form)}
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from airflow.sdk import BaseHook
+from airflow.providers.common.compat.sdk import BaseHook
 
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.connections.forms import GENERIC_TYPE

@@ -6,5 +6,6 @@ from .deepsquare import (
 )
 from .google_batch import GoogleBatchJobOperator as GoogleBatchJobOperator
 from .job import GridJobOperator as GridJobOperator
+from .orphans import GridOrphansOperator as GridOrphansOperator
 from .slurm import SlurmJobOperator as SlurmJobOperator
 from .tes import TesJobOperator as TesJobOperator

@@ -13,6 +13,8 @@ RUN_OPTIONS = (
     *("key", "queue_timeout", "resubmit", "checkpoint", "allow_failures", "strategy", "replicas", "per_cluster"),
     *("probe_timeout", "succeed_when", "on_replica_failure", "webhook", "log_limit", "outputs_on_failure"),
 )
+# Without these, a job would run elsewhere or do something else.
+_ALWAYS_TEXT = ("conn_id", "command", "script", "gcp_conn_id", "impersonation_chain")
 SECRET_PREFIXES = ("var:", "conn:")
 
 
@@ -30,6 +32,17 @@ def is_known(value: object) -> bool:
         any(mark in leaf for mark in ("{{", "{%")) if isinstance(leaf, str) else _resolves(leaf)
         for leaf in _leaves(value)
     )
+
+
+def as_meant(name: str, given: object, rendered: Any) -> Any:
+    """Return a field after templating. A template gives text, where its author may mean a count, or nothing."""
+    if not (isinstance(given, str) and isinstance(rendered, str)) or is_known(given) or name in _ALWAYS_TEXT:
+        return rendered
+    text = rendered.strip()
+    if name == "array" and text != "None":
+        # An empty one has no elements, whereas a task without one runs a job.
+        return int(text) if text.isdecimal() else rendered
+    return None if text in ("", "None") else rendered
 
 
 def _resolves(value: object) -> bool:

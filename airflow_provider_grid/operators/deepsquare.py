@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseOperator
+from airflow.providers.common.compat.sdk import BaseOperator
 
 from airflow_provider_grid.operators.arguments import is_known
 from airflow_provider_grid.operators.control import check_job, find_job
@@ -19,7 +19,7 @@ from gridjobs.backends.deepsquare.options import Options
 from gridjobs.engine import merge
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
 
 Amount = Decimal | int | float | str
 _OPTIONS = tuple(Options.model_fields)

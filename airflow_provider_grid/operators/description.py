@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow.sdk import BaseOperator
-
+from airflow_provider_grid.compat.operators import PortableOperator
 from airflow_provider_grid.links import JobLink
-from airflow_provider_grid.operators.arguments import RUN_OPTIONS, SPEC_FIELDS, check_arguments
+from airflow_provider_grid.operators.arguments import RUN_OPTIONS, SPEC_FIELDS, as_meant, check_arguments
 from gridjobs import InvalidSpec, JobSpec
 from gridjobs.engine import MAX_SCRIPT_BYTES, as_pattern
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
 
     from airflow_provider_grid.connections.address import ClusterAddress
     from gridjobs import Checkpoint, Outcome, Resubmit
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _NOT_TEMPLATED = ("secrets", "webhook", "resubmit", "checkpoint", "strategy")
 
 
-class JobDescription(BaseOperator):
+class JobDescription(PortableOperator):
     """All of `GridJobOperator` but its running."""
 
     backend: ClassVar[str | None] = None
@@ -44,6 +44,7 @@ class JobDescription(BaseOperator):
     operator_extra_links = (JobLink(),)
     ui_color = "#d9ecf2"
     job_url = ""
+    _script_is_the_files = False
 
     def __init__(
         self,
@@ -126,6 +127,19 @@ class JobDescription(BaseOperator):
         if required and self.conn_id is None:
             raise InvalidSpec(f"Task {self.task_id!r}: {type(self).__name__} needs a conn_id")
 
+    def after_templating(self, before: dict[str, Any], context: Any) -> None:
+        for name, value in before.items():
+            setattr(self, name, as_meant(name, value, getattr(self, name)))
+        if self.script_file is not None and not self.given(("command", "script", "script_path")):
+            # For the rendered view. A mistake is left to `build_spec`, where it uses up no retries.
+            with contextlib.suppress(InvalidSpec):
+                self.script: str | None = self._script_text(self.script_file, context)
+                self._script_is_the_files = True
+
+    def _script_text(self, file: str | Path, context: Context) -> str:
+        text = self.read_file(Path(file))
+        return str(self.render_template(text, context)) if self.render_script else text
+
     def given(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
@@ -143,11 +157,10 @@ class JobDescription(BaseOperator):
 
     def build_spec(self, fields: dict[str, Any], context: Context) -> JobSpec:
         """Return the job, from the spec fields as they are after templating and with their secrets read."""
-        if self.script_file is not None:
+        if self.script_file is not None and not self._script_is_the_files:
             if programs := fields.keys() & {"command", "script", "script_path"}:
                 raise InvalidSpec(f"give only one of script_file and {min(programs)}")
-            text = self.read_file(Path(self.script_file))
-            fields["script"] = self.render_template(text, context) if self.render_script else text
+            fields["script"] = self._script_text(self.script_file, context)
         return JobSpec(**fields)
 
     def task_value(self, outcome: Outcome) -> Any:

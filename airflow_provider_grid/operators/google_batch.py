@@ -11,7 +11,7 @@ from gridjobs import InvalidSpec, JobSpec
 from gridjobs.engine import merge
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
 
     from airflow_provider_grid.connections.address import ClusterAddress
     from gridjobs import Outcome

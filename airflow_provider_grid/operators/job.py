@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from airflow_provider_grid.compat.operators import SIGTERM_STOPS_THE_TASK, TaskDeferralError
 from airflow_provider_grid.operators.description import JobDescription
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
 
     from airflow_provider_grid.runtime.execution import Execution
 
@@ -19,15 +20,17 @@ class GridJobOperator(JobDescription):
     """
 
     _execution: Execution | None = None
+    _last_visit: tuple[Any, Any, Any] = (None, None, {})
 
     def _visit(self, context: Context, event: dict[str, Any] | None) -> Any:
         from airflow_provider_grid.runtime.execution import Execution
 
-        self._execution = Execution(self, context)
+        self.begin_visit(context)
+        self._execution = execution = Execution(self, context, event)
         try:
-            return self._execution.go_on(event)
+            return execution.go_on()
         finally:
-            self._execution = None
+            self._execution, self._last_visit = None, (execution.spec, execution.outcome, execution.places)
 
     def execute(self, context: Context) -> Any:
         return self._visit(context, None)
@@ -36,8 +39,6 @@ class GridJobOperator(JobDescription):
         return self._visit(context, event)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        from airflow.sdk.exceptions import TaskDeferralError
-
         from airflow_provider_grid.runtime.execution import Execution
 
         try:
@@ -47,10 +48,18 @@ class GridJobOperator(JobDescription):
             raise
 
     def on_kill(self) -> None:
-        """Airflow calls this on SIGTERM and then lets the task run on, so it is for us to stop waiting."""
-        if self._execution and self._execution.stoppable:
+        """Airflow calls this on SIGTERM. Where it then lets the task run on, it is for us to stop waiting."""
+        if self._execution and self._execution.stoppable and not SIGTERM_STOPS_THE_TASK:
             self._execution.stoppable = False
             raise WorkerStopped("The worker was told to stop")
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        from airflow_provider_grid.runtime.lineage import lineage_of
+
+        return lineage_of(self, *self._last_visit)
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        return self.get_openlineage_facets_on_start()
 
 
 class WorkerStopped(BaseException):

@@ -10,7 +10,7 @@ from gridjobs import JobSpec
 from gridjobs.engine import merge
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
 
 
 class TesJobOperator(GridJobOperator):

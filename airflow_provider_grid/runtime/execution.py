@@ -10,16 +10,27 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from airflow.sdk import RetryAction
-from airflow.sdk.configuration import conf
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout, TaskDeferred
+from airflow.providers.common.compat.sdk import (
+    AirflowFailException,
+    AirflowSkipException,
+    AirflowTaskTimeout,
+    TaskDeferred,
+    conf,
+)
 
+from airflow_provider_grid.compat.calls import off_loop
+from airflow_provider_grid.compat.workers import is_in_dag_test, policy_forbids_retry, running_task
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.connections.secrets import read_secret, read_webhook
+from airflow_provider_grid.links import JobLink
 from airflow_provider_grid.operators.arguments import RUN_OPTIONS, SECRET_PREFIXES, SPEC_FIELDS
 from airflow_provider_grid.operators.description import JobDescription
-from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView, off_loop
-from airflow_provider_grid.triggers.job import GridJobTrigger, news_of
+from airflow_provider_grid.runtime import last_lines
+from airflow_provider_grid.runtime.identity import turn_of
+from airflow_provider_grid.runtime.lineage import tell_outlets
+from airflow_provider_grid.runtime.records import TaskRecord
+from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView
+from airflow_provider_grid.triggers.job import GridJobTrigger, extras_of, news_of
 from gridjobs import (
     Cause,
     GridError,
@@ -28,6 +39,7 @@ from gridjobs import (
     JobSpec,
     JobState,
     JobStatus,
+    Outcome,
     Rejected,
     Unsupported,
 )
@@ -40,17 +52,17 @@ from gridjobs.engine.running import (
     Run,
     RunOptions,
     Store,
-    Turn,
     Wait,
     block_on,
     cancel_task,
     client_of,
     drive,
     resolve,
+    share_notes_on_hosts,
 )
 
-RECORD_KEY = "gridjobs"
-_ALARM_GRACE_SECONDS = 60
+# Longer than a cancelled job is waited for.
+_ALARM_GRACE_SECONDS = 360
 
 
 @contextlib.contextmanager
@@ -62,12 +74,9 @@ def without_retries() -> Iterator[None]:
         raise AirflowFailException(str(error)) from None
 
 
-def check_may_defer(cluster: ClusterClient, executor: str | None) -> None:
+def check_may_defer(cluster: ClusterClient, executor: str | None, ti: Any) -> None:
     """Refuse to hand a job of this host to a triggerer that may be on another."""
-    from airflow.sdk.execution_time import task_runner
-
-    in_dag_test = "InProcess" in type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__
-    if not cluster.backend.capabilities.same_host or in_dag_test:
+    if not cluster.backend.capabilities.same_host or is_in_dag_test(ti):
         return
     # Entries are `name` or `alias:name`, and the first is the default.
     entries = [entry.strip() for entry in (conf.get("core", "executor", fallback=None) or "LocalExecutor").split(",")]
@@ -84,20 +93,6 @@ def check_may_defer(cluster: ClusterClient, executor: str | None) -> None:
         )
 
 
-class _StateStore:
-    def __init__(self, store: Any) -> None:
-        self._store = store
-        self.read_only = False
-
-    async def load(self) -> dict[str, Any] | None:
-        data: dict[str, Any] | None = await off_loop(self._store.get, RECORD_KEY)
-        return data
-
-    async def save(self, data: dict[str, Any]) -> None:
-        if not self.read_only:
-            await off_loop(self._store.set, RECORD_KEY, data)
-
-
 class _WorkerReporter(TaskReporter):
     """Also publishes a job's handle as soon as it is submitted."""
 
@@ -106,8 +101,10 @@ class _WorkerReporter(TaskReporter):
         self._ti = ti
         self._clusters = clusters
         self._handle = ""
+        self.places: dict[str, str] = {}
 
     async def changed(self, cluster: str, status: JobStatus) -> None:
+        self.places[str(status.handle)] = self._clusters[cluster].settings.url
         if status.handle.refs and (page := self._clusters[cluster].settings.job_url):
             status = replace(status, url=page.replace("{id}", quote(status.handle.id)))
         await super().changed(cluster, status)
@@ -117,32 +114,46 @@ class _WorkerReporter(TaskReporter):
 
 
 class Execution:
-    def __init__(self, operator: JobDescription, context: Mapping[str, Any]) -> None:
+    def __init__(
+        self, operator: JobDescription, context: Mapping[str, Any], event: Mapping[str, Any] | None = None
+    ) -> None:
         self._operator = operator
         self._context: Any = context
         # A unit test may call `execute` with no context at all.
-        in_airflow = "task_state_store" in context
-        self._ti = context["ti"] if in_airflow else None
-        self._store: Store = _StateStore(context["task_state_store"]) if in_airflow else MemoryStore()
-        self._defers = bool(operator.deferrable) and in_airflow
+        self._ti = ti = running_task(context)
+        self._event, self._extras = event, extras_of(event or {})
+        self._record = TaskRecord(operator, ti, context, self._extras.get("record")) if ti else None
+        self._store: Store = self._record or MemoryStore()
+        self._defers = bool(operator.deferrable and ti)
+        if ti:
+            share_notes_on_hosts()
+            # The link is stored as soon as it is known. The worker would store it again after each visit.
+            operator.operator_extra_links = [
+                link for link in operator.operator_extra_links if not isinstance(link, JobLink)
+            ]  # type: ignore[assignment]
+        self.outcome: Outcome | None = None
         self.stoppable = False
         self._targets: dict[str, ClusterAddress] = {}
         self._clusters: dict[str, ClusterClient] = {}
         self._secrets: list[str] = []
         self._run: Run | None = None
-        self._built = JobSpec()
+        self.spec: JobSpec | None = None
         self._reporter = _WorkerReporter(operator.log, self._ti, self._clusters)
 
-    def go_on(self, event: dict[str, Any] | None = None) -> Any:
+    @property
+    def places(self) -> Mapping[str, str]:
+        """The URL of each job's cluster, by its handle."""
+        return self._reporter.places
+
+    def go_on(self) -> Any:
         """Take the task as far as this worker can: to its value, its failure or its next deferral."""
-        operator = self._operator
+        operator, event = self._operator, self._event
+        last_lines.show(operator.log, self._extras.get("last_lines", ()))
         try:
             self.stoppable = True
             with without_retries():
                 step = self._step(None if event is None else news_of(event))
-            if isinstance(step, Wait) and self._is_marked():
-                # Airflow would refuse the deferral, so no trigger would cancel the jobs.
-                raise AirflowFailException("The task was marked while its job was being submitted")
+            trigger = self._trigger(step) if isinstance(step, Wait) else None
         except BaseException as error:
             self.stoppable = False
             self.clean_up_after(error)
@@ -152,9 +163,16 @@ class Execution:
             operator.job_url = self._reporter.url
             self._close()
         if isinstance(step, Wait):
-            trigger = GridJobTrigger.of(step, self._targets, owned=True, secrets=self._secrets)
             raise TaskDeferred(trigger=trigger, method_name="execute_complete")
         return self._conclude(step)
+
+    def _trigger(self, wait: Wait) -> GridJobTrigger:
+        trigger = GridJobTrigger.of(wait, self._targets, owned=True, secrets=self._secrets)
+        trigger.hand_over(TaskView(self._ti), self._event, self._record.to_carry() if self._record else None)
+        if self._is_marked():
+            # Airflow would refuse the deferral, so no trigger would cancel the jobs.
+            raise AirflowFailException("The task was marked while its job was being submitted")
+        return trigger
 
     def _step(self, news: News | None) -> Wait | Done:
         operator = self._operator
@@ -170,13 +188,13 @@ class Execution:
                 found = cluster.settings.backend_name
                 raise InvalidSettings(f"{type(operator).__name__} is for {operator.backend}, but {name} is {found}")
             if self._defers and not detach:
-                check_may_defer(cluster, operator.executor)
+                check_may_defer(cluster, operator.executor, self._ti)
         self._run = run = Run(
             self._spec(),
             self._clusters,
             self._options(detach),
             self._store,
-            self._turn(),
+            turn_of(operator, self._ti),
             self._reporter,
             detach=detach,
         )
@@ -191,18 +209,9 @@ class Execution:
                 self._clusters[name] = client_of(target.cluster())
 
     def _close(self) -> None:
-        discard(self._built)
+        discard(self.spec or JobSpec())
         for cluster in self._clusters.values():
             block_on(cluster.close())
-
-    def _turn(self) -> Turn:
-        if (ti := self._ti) is None:
-            return Turn(label=self._operator.task_id)
-        index = f"[{ti.map_index}]" if ti.map_index not in (None, -1) else ""
-        label = f"{ti.dag_id}/{ti.run_id}/{ti.task_id}{index}"
-        # A clear raises max_tries, and a retry does not.
-        siblings = f"{label.removesuffix(index)}/{ti.max_tries}" if index else ""
-        return Turn(try_id=str(ti.try_number), generation=str(ti.max_tries), label=label, siblings=siblings)
 
     def _with_secrets(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(sources := fields.get("secrets"), Mapping):
@@ -214,7 +223,7 @@ class Execution:
     def _spec(self) -> JobSpec:
         operator = self._operator
         spec = operator.build_spec(self._with_secrets(operator.given(SPEC_FIELDS)), self._context)
-        self._built = spec = operator.beside_dag(spec)
+        self.spec = spec = operator.beside_dag(spec)
         # A script's header, a native job or the site's defaults may name the job; else the task does.
         if spec.name is None and not any(_is_named(spec, cluster) for cluster in self._clusters.values()):
             return spec.replace(name=operator.task_id)
@@ -226,7 +235,7 @@ class Execution:
             options["webhook"] = read_webhook(options["webhook"])
         if isinstance(changes := options.get("per_cluster"), Mapping):
             options["per_cluster"] = {name: self._with_secrets(fields) for name, fields in changes.items()}
-        return RunOptions(**options, timeout=None if detach else self._operator.execution_timeout)
+        return RunOptions(**options, timeout=None if detach else self._operator.task_timeout)
 
     def _value(self, done: Done) -> Any:
         """The task may have been a function's when its job was submitted and be one no longer, or the reverse."""
@@ -237,6 +246,7 @@ class Execution:
 
     def _conclude(self, done: Done) -> Any:
         operator, outcome = self._operator, done.outcome
+        self.outcome = outcome
         try:
             value = self._value(done)
         except Exception:
@@ -253,15 +263,16 @@ class Execution:
             raise
         if self._ti and operator.do_xcom_push and operator.outcome_key != "return_value":
             self._ti.xcom_push(operator.outcome_key, outcome.to_dict())
+        tell_outlets(operator, self._context, outcome)
         if "\n" in done.message or not operator.wait_for_completion:
             operator.log.info("%s", done.message)
         return value
 
     def clean_up_after(self, error: BaseException) -> None:
         """Cancel the task's jobs, unless a retry is coming that will find them again."""
-        if isinstance(self._store, _StateStore):
+        if self._record:
             # SIGKILL follows SIGTERM after five seconds, and a later try learns of the cancel from the cluster.
-            self._store.read_only = True
+            self._record.read_only = True
         try:
             if self._retry_follows(error):
                 if self._run is not None:
@@ -287,10 +298,8 @@ class Execution:
         if ti is None or isinstance(error, AirflowFailException | AirflowTaskTimeout) or ti.try_number > ti.max_tries:
             return False
         try:
-            if (policy := self._operator.retry_policy) and isinstance(error, Exception):
-                tries = {"try_number": ti.try_number, "max_tries": ti.max_tries}
-                if policy.evaluate(exception=error, context=self._context, **tries).action is RetryAction.FAIL:
-                    return False
+            if policy_forbids_retry(self._operator, error, ti, self._context):
+                return False
             # SIGTERM comes both from a person's clear or mark and from an eviction.
             return TaskView(ti).state() not in GIVEN_UP
         except Exception:

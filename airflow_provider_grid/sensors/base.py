@@ -5,15 +5,20 @@ from __future__ import annotations
 import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseSensorOperator, PokeReturnValue
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.providers.common.compat.sdk import (
+    AirflowFailException,
+    AirflowSkipException,
+    BaseSensorOperator,
+    PokeReturnValue,
+)
 
 from gridjobs import JobFailed, Unavailable
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
     from gridjobs import BlockingCluster
@@ -58,20 +63,26 @@ class GridSensor(BaseSensorOperator):
             return PokeReturnValue(False)
 
     def execute(self, context: Context) -> Any:
+        from airflow_provider_grid.compat.workers import running_task
         from airflow_provider_grid.connections.address import ClusterAddress
         from airflow_provider_grid.runtime.execution import check_may_defer, without_retries
+        from airflow_provider_grid.runtime.task import TaskView
+        from airflow_provider_grid.triggers import GridJobTrigger
         from gridjobs.engine.running import client_of
 
+        ti = running_task(context)
         if not self.deferrable or self.reschedule:
             return super().execute(context)
         with without_retries():
-            check_may_defer(client := client_of(ClusterAddress(self.conn_id).cluster()), self.executor)
+            check_may_defer(client := client_of(ClusterAddress(self.conn_id).cluster()), self.executor, ti)
         if client.backend.capabilities.same_process:
             return super().execute(context)
         if seen := self.poke(context):
             return seen.xcom_value
         with self.connected() as cluster:
             trigger = self.trigger(cluster)
-        # Airflow does not apply execution_timeout to a task that is deferred.
+        if ti and isinstance(trigger, GridJobTrigger):
+            trigger.hand_over(TaskView(ti), None)
+        # Airflow 3 does not apply execution_timeout to a task that is deferred.
         limits = [self.timeout, *([self.execution_timeout.total_seconds()] if self.execution_timeout else [])]
-        return self.defer(trigger=trigger, method_name="execute_complete", timeout=min(limits))
+        return self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=min(limits)))

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import PokeReturnValue
+from airflow.providers.common.compat.sdk import PokeReturnValue
 
-from airflow_provider_grid.operators.arguments import check_arguments
+from airflow_provider_grid.operators.arguments import as_meant, check_arguments
 from airflow_provider_grid.sensors.base import GridSensor
 from gridjobs import InvalidSpec, JobSpec, Rejected, Unsupported
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
     from gridjobs import BlockingCluster
@@ -41,6 +41,7 @@ class GridCapacitySensor(GridSensor):
         given = dict(locals())
         super().__init__(**kwargs)
         self.jobs = jobs
+        self._given = {field: given[field] for field in _FIELDS}
         for field in _FIELDS:
             setattr(self, field, given[field])
         check_arguments(self.task_id, given)
@@ -51,7 +52,9 @@ class GridCapacitySensor(GridSensor):
         from gridjobs.engine.running import client_of
 
         defaults = {name: value for name, value in client_of(cluster).settings.defaults.items() if name in _FIELDS}
-        return JobSpec(**{name: getattr(self, name) for name in _FIELDS}).over(defaults)
+        return JobSpec(**{name: as_meant(name, self._given[name], getattr(self, name)) for name in _FIELDS}).over(
+            defaults
+        )
 
     def look(self, cluster: BlockingCluster, context: Context) -> PokeReturnValue:
         spec, capacity = self._spec(cluster), cluster.capacity()

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import PokeReturnValue
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.providers.common.compat.sdk import AirflowFailException, PokeReturnValue
 
-from airflow_provider_grid.links import JobLink
+from airflow_provider_grid.compat.database import TaskKey, write_xcom
+from airflow_provider_grid.compat.operators import LINKS_ARE_READ_LATER
+from airflow_provider_grid.links import LINK_KEY, JobLink
 from airflow_provider_grid.operators.control import check_job, find_job
 from airflow_provider_grid.sensors.base import GridSensor
 from gridjobs import InvalidSpec, JobState, JobStatus, Outcome
 from gridjobs.engine import suggest
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.providers.common.compat.sdk import Context
     from airflow.triggers.base import BaseTrigger
 
     from gridjobs import BlockingCluster
@@ -61,8 +62,10 @@ class GridJobSensor(GridSensor):
         return GridJobTrigger.of(Wait(jobs=(job,)), {target.name: target}, owned=False, secrets=self.secrets.values())
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        from airflow_provider_grid.triggers.job import news_of
+        from airflow_provider_grid.runtime import last_lines
+        from airflow_provider_grid.triggers.job import extras_of, news_of
 
+        last_lines.show(self.log, extras_of(event).get("last_lines", ()))
         with self.connected() as cluster:
             return self._judge(cluster, news_of(event).statuses[0], context).xcom_value
 
@@ -71,6 +74,8 @@ class GridJobSensor(GridSensor):
         from gridjobs.engine.running import Reporter, account_of, block_on, client_of, happened
 
         self.job_url = status.url or ""
+        if LINKS_ARE_READ_LATER and self.job_url and "ti" in context:
+            write_xcom(TaskKey.of(context["ti"]), LINK_KEY, self.job_url)
         self.log.info("Job %s %s", status.handle.id, happened(status))
         reached = status.state in self.until
         if not status.state.ended:

@@ -6,14 +6,13 @@ import asyncio
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
-from airflow.sdk.configuration import conf
+from airflow.providers.common.compat.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
-from airflow.utils.helpers import log_filename_template_renderer
 
-from airflow_provider_grid.runtime.task import off_loop
+from airflow_provider_grid.compat.calls import off_loop
+from airflow_provider_grid.compat.triggers import set_log_aside
 from gridjobs.engine.running import Backoff, check_version
 
 T = TypeVar("T")
@@ -41,28 +40,23 @@ class GridTrigger(BaseTrigger):
         if self.task_instance:
             # Airflow fails a task that is queued again before its executor has reported that it deferred.
             await asyncio.sleep(began + conf.getfloat("grid", "shortest_deferral", fallback=5) - time.monotonic())
-            await off_loop(self._set_log_aside)
+            try:
+                await off_loop(set_log_aside, self.task_instance)
+            except Exception as error:
+                self.log.debug("This log stays where it is: %s", error)
         yield event
 
-    def _set_log_aside(self) -> None:
-        """The task's next deferral would overwrite this log. Airflow shows every file whose name starts alike."""
-        if conf.getboolean("logging", "remote_logging", fallback=False):
-            return  # The file is about to be uploaded under its name.
-        try:
-            folder = Path(conf.get_mandatory_value("logging", "base_log_folder"))
-            task_log = folder / log_filename_template_renderer()(ti=self.task_instance)
-            for path in list(task_log.parent.glob(f"{task_log.name}.trigger.*.log")):
-                path.rename(f"{path}.{time.time_ns()}")
-        except Exception as error:
-            self.log.debug("This log stays where it is: %s", error)
-
     async def patiently(self, what: str, call: Callable[[], Awaitable[T]]) -> T:
-        """Try until it works. Airflow reports an API server that is down as a connection that is not defined."""
-        said = ""
+        return await patiently(self.log, what, call)
 
-        def say(error: BaseException | None, pause: float) -> None:
-            nonlocal said
-            if str(error) != said:
-                self.log.warning("The triggerer cannot %s, and keeps trying: %s", what, said := str(error))
 
-        return await Backoff(2, 60).retry(call, when=lambda _: True, say=say)
+async def patiently(log: Any, what: str, call: Callable[[], Awaitable[T]]) -> T:
+    """Try until it works. Airflow reports an API server that is down as a connection that is not defined."""
+    said = ""
+
+    def say(error: BaseException | None, pause: float) -> None:
+        nonlocal said
+        if str(error) != said:
+            log.warning("The triggerer cannot %s, and keeps trying: %s", what, said := str(error))
+
+    return await Backoff(2, 60).retry(call, when=lambda _: True, say=say)

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Self
+from typing import Any, Self
 
 from airflow.triggers.base import TriggerEvent
 
+from airflow_provider_grid.compat.calls import off_loop
+from airflow_provider_grid.compat.triggers import CALLS_ON_KILL
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.connections.secrets import read_secret
-from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView, off_loop
+from airflow_provider_grid.runtime.last_lines import RememberingReporter
+from airflow_provider_grid.runtime.records import forget_if_ended
+from airflow_provider_grid.runtime.task import GIVEN_UP, TaskReporter, TaskView
 from airflow_provider_grid.triggers.base import GridTrigger
-from airflow_provider_grid.triggers.progress import Journal
+from airflow_provider_grid.triggers.progress import Journal, lay_out
 from gridjobs.engine.running import ClusterClient, News, Wait, cancel_watched, client_of, first_of, spawn, watch
 
 _CANCEL_SECONDS = 600
+_KILL_SECONDS = 3
 
 
 class _NewsEvent(TriggerEvent):
@@ -29,8 +35,14 @@ class _NewsEvent(TriggerEvent):
         return str(self.payload["summary"])
 
 
-def news_of(event: Mapping[str, str]) -> News:
+def news_of(event: Mapping[str, Any]) -> News:
     return News.from_dict(json.loads(event["news"]))
+
+
+def extras_of(event: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `record` that the trigger was given, its `place` and the `last_lines`; none from the first release."""
+    extras: dict[str, Any] = json.loads(event.get("extras", "{}"))
+    return extras
 
 
 class GridJobTrigger(GridTrigger):
@@ -43,6 +55,15 @@ class GridJobTrigger(GridTrigger):
         """`secrets` are the names of those to mask in the output. Jobs that are not `owned` are never cancelled."""
         used = {job.cluster: targets[job.cluster].to_dict() for job in wait.jobs}
         return cls(wait=wait.to_dict(), targets=used, owned=owned, secrets=sorted(set(secrets)))
+
+    def hand_over(self, task: TaskView, last_event: Mapping[str, Any] | None, record: str | None = None) -> None:
+        """On the worker: give the trigger its place in the output, and a record to bring back."""
+        extras = {"place": None} if last_event is None else extras_of(last_event)
+        # Without it, Airflow only has more to do.
+        with contextlib.suppress(Exception):
+            self.arguments["start"] = json.dumps(lay_out(task, extras["place"]))
+        if record is not None:
+            self.arguments["record"] = record
 
     @property
     def _task(self) -> TaskView | None:
@@ -59,22 +80,35 @@ class GridJobTrigger(GridTrigger):
         for cluster in self._clusters.values():
             await cluster.close()
 
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            async for event in super().run():
+                yield event
+        except asyncio.CancelledError:
+            if not CALLS_ON_KILL:
+                # Not for long, as a triggerer that shuts down cancels its triggers in the same way.
+                await first_of(self.on_kill(), timeout=_KILL_SECONDS)
+            raise
+
     async def wait(self) -> TriggerEvent:
         self._clusters: dict[str, ClusterClient] = {}
-        self._journal = journal = Journal(self._task, self.log)
+        self._journal = journal = Journal(self._task, self.log, json.loads(self.arguments.get("start", "null")))
+        extras = {"record": self.arguments.get("record")}
         pulse = spawn(journal.pulse.keep())
         try:
-            news = await self._watch(Wait.from_dict(self.arguments["wait"]), journal)
+            news = await self._watch(Wait.from_dict(self.arguments["wait"]), journal, extras)
             await journal.close()
         finally:
             pulse.cancel()
             journal.abandon()
             await self._close()
         summary = ", ".join(status.state for status in news.statuses.values()) or "no news"
-        return _NewsEvent(payload={"news": json.dumps(news.to_dict()), "summary": summary})
+        return _NewsEvent(
+            payload={"news": json.dumps(news.to_dict()), "summary": summary, "extras": json.dumps(extras)}
+        )
 
-    async def _watch(self, wait: Wait, journal: Journal) -> News:
-        reporter = TaskReporter(journal, self._task)
+    async def _watch(self, wait: Wait, journal: Journal, extras: dict[str, Any]) -> News:
+        reporter = RememberingReporter(journal, self._task)
 
         async def prepare() -> bool:
             await self._open(self._clusters)
@@ -89,7 +123,12 @@ class GridJobTrigger(GridTrigger):
         patience = max((min(moments) - datetime.now(UTC)).total_seconds(), 60) if moments else None
         if not await first_of(prepare(), timeout=patience):
             return News()
-        return await watch(wait, self._clusters, reporter, journal, self._cluster)
+        from_the_start = not (await journal.load() or {}).get("positions")
+        news = await watch(wait, self._clusters, reporter, journal, self._cluster)
+        extras["place"] = place = await journal.load()
+        saw_all = from_the_start and not (place or {}).get("capped")
+        extras["last_lines"] = await reporter.last_lines(wait, news, self._clusters, saw_all=saw_all)
+        return news
 
     async def on_kill(self) -> None:
         if self.arguments["owned"]:
@@ -103,7 +142,8 @@ class GridJobTrigger(GridTrigger):
         await self._open(self._clusters)
         try:
             jobs = list(Wait.from_dict(self.arguments["wait"]).jobs)
-            await cancel_watched(jobs, self._clusters, TaskReporter(self.log, None))
+            if await cancel_watched(jobs, self._clusters, TaskReporter(self.log, None)) and self._task:
+                await off_loop(forget_if_ended, self._task.key)
         finally:
             await self._close()
 

@@ -8,23 +8,38 @@ import uuid
 import weakref
 from typing import Any
 
-from airflow.sdk.configuration import conf
+from airflow.providers.common.compat.sdk import conf
 
-from airflow_provider_grid.runtime.task import TaskView, off_loop
+from airflow_provider_grid.compat.calls import off_loop
+from airflow_provider_grid.runtime.task import TaskView
 from gridjobs.engine.running import spawn
 
 KEY = "grid_progress"
 # All of a triggerer's writes take turns, with this rest after each, which bounds its load on Airflow's database.
 _REST_SECONDS = 0.05
 _MOST_LINES_HELD = 2000
+# So long after a deferral began, no trigger logs or writes anything. One that starts by then has nothing to read, and a
+# short job costs Airflow no call at all.
+_QUIET_SECONDS = 15
 _turns: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = weakref.WeakKeyDictionary()
+
+
+def _takeover_seconds() -> float:
+    return float(conf.getfloat("triggerer", "triggerer_health_check_threshold", fallback=30))
+
+
+def lay_out(task: TaskView, place: dict[str, Any] | None) -> dict[str, Any]:
+    """On the worker: write the XCom, as Airflow logs an error for a missing one, and return a `Journal`'s start."""
+    start = {"writer": uuid.uuid4().hex, "place": place}
+    task.set_note(KEY, start)
+    return {**start, "at": time.time()}
 
 
 class Pulse:
     """Notices that this process stood still for so long that another triggerer may have taken over."""
 
     def __init__(self) -> None:
-        self._beat: float = conf.getfloat("triggerer", "triggerer_health_check_threshold", fallback=30) / 6
+        self._beat = _takeover_seconds() / 6
         self._last = self._quiet_until = time.monotonic()
 
     def _quiet_left(self) -> float:
@@ -51,7 +66,7 @@ class Journal:
     A line is held back until the place after it is written, so that whoever takes over repeats none and misses none.
     """
 
-    def __init__(self, task: TaskView | None, log: Any) -> None:
+    def __init__(self, task: TaskView | None, log: Any, start: dict[str, Any] | None = None) -> None:
         self.pulse = Pulse()
         self.warning = log.warning
         self._task = task
@@ -63,6 +78,15 @@ class Journal:
         self._unsaved = False
         self._writer: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
+        self._is_noted = True
+        self._start = start or {}
+        self._began = time.monotonic()
+        quiet, age = min(_QUIET_SECONDS, _takeover_seconds() / 2), time.time() - self._start.get("at", 0)
+        self._quiet_until = self._began + (quiet - age if age >= 0 else 0)
+
+    @property
+    def _is_quiet(self) -> bool:
+        return time.monotonic() < self._quiet_until
 
     def info(self, template: str, *values: object) -> None:
         self._lines.append(template % values)
@@ -72,12 +96,14 @@ class Journal:
 
     async def claim(self) -> None:
         """Go on from where the last trigger left off."""
-        self._place = (await self._stored()).get("place")
+        self._place = (self._start if self._is_quiet else await self._stored()).get("place")
         self._write_soon()
 
     async def is_mine(self) -> bool:
         """False once another triggerer has taken over, or a new try has wiped the XComs."""
-        return (await self._stored()).get("writer") == self._me
+        writer = (await self._stored()).get("writer")
+        is_unreplaced = time.monotonic() - self._began < _takeover_seconds()
+        return writer == self._me or (is_unreplaced and writer == self._start.get("writer", self._me))
 
     async def load(self) -> dict[str, Any] | None:
         return self._place
@@ -90,6 +116,8 @@ class Journal:
             await self._write()
 
     async def close(self) -> None:
+        """Log the rest. The place goes on with the trigger's event."""
+        self._is_noted = not self._is_quiet
         self._lines_before_place = len(self._lines)
         self._unsaved = self._unsaved or bool(self._lines)
         await self._write()
@@ -105,6 +133,7 @@ class Journal:
             self._writer = spawn(self._write_in_turn())
 
     async def _write_in_turn(self) -> None:
+        await asyncio.sleep(self._quiet_until - time.monotonic())
         written = True
         while self._unsaved and written:
             async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
@@ -129,5 +158,5 @@ class Journal:
     def _log_and_note(self, lines: list[str], place: dict[str, Any] | None) -> None:
         for line in lines:
             self._log.info("%s", line)
-        if self._task:
+        if self._task and self._is_noted:
             self._task.set_note(KEY, {"writer": self._me, "place": place})

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from tests.airflow.scenarios import start_all
-from tests.support.airflow import airflow_stack, connection_json, offline_settings
+from tests.support.airflow import NEWEST, RELEASE, airflow_stack, connection_json, offline_settings
 
 # Airflow reads its settings when it is first imported, and would otherwise make ~/airflow.
 _home = tempfile.mkdtemp(prefix="gridjobs-airflow-unit-")
@@ -17,13 +17,14 @@ os.environ.update(offline_settings(_home))
 @pytest.fixture(scope="package")
 def airflow():
     """The one real Airflow, with example_dags/ and tests/airflow/dags/. A test that uses it is `slow`."""
-    with airflow_stack() as stack:
+    with airflow_stack(celery=RELEASE == NEWEST) as stack:
         yield stack
 
 
 @pytest.fixture(scope="package")
 def scenarios(request, airflow, slurm):
-    return start_all([item.name for item in request.session.items], airflow, slurm)
+    wanted = [item for item in request.session.items if not any(mark.args[0] for mark in item.iter_markers("skipif"))]
+    return start_all([item.name for item in wanted], airflow, slurm)
 
 
 @pytest.fixture

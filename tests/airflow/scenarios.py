@@ -11,21 +11,27 @@ import uuid
 
 import pytest
 
-from tests.support.airflow import PATIENCE
+from tests.support.airflow import NEWEST, PATIENCE, RELEASE
 from tests.support.common import eventually
 from tests.support.proxy import FaultProxy
+from tests.support.sshd import sshd
 
 _registered = {}
+# For scenarios that need triggerers of their own.
+LATER = int(RELEASE != NEWEST)
 _squeue_lock = threading.Lock()
 
 
-def scenario(*cases):
-    """Make `function(scene, *case)` a test for each case, which begins as soon as the stack is up."""
+def scenario(*cases, turn=0):
+    """Make `function(scene, *case)` a test for each case, which begins as soon as the stack is up.
+
+    One with a later `turn` has the stack to itself, after those with an earlier one.
+    """
 
     def register(function):
         ids = ["-".join(map(str, case)) for case in cases] or ["run"]
         for name, case in zip(ids, cases or [()], strict=True):
-            _registered[f"{function.__name__}[{name}]"] = lambda scene, case=case: function(scene, *case)
+            _registered[f"{function.__name__}[{name}]"] = turn, lambda scene, case=case: function(scene, *case)
 
         @pytest.mark.slow
         @pytest.mark.timeout(3 * PATIENCE)
@@ -48,12 +54,19 @@ class Scene:
 
     def __init__(self, airflow, slurm, stack):
         self.airflow, self.slurm, self.enter = airflow, slurm, stack.enter_context
+        self._stack = stack
         self.name = f"s{uuid.uuid4().hex[:10]}"
         self.folder = slurm.workdir / self.name
         self.folder.mkdir()
         self._gate = self.enter((self.folder / "gate").open("w"))
         fcntl.flock(self._gate, fcntl.LOCK_EX)
         self.at_gate = f"flock -s {self.folder}/gate true"
+
+    def without_the_triggerer(self):
+        """Where triggerers have no queues, leave the tasks to those that the scenario starts. It needs a `turn`."""
+        if not self.airflow.has_queues:
+            self.airflow.stop("triggerer")
+            self._stack.callback(self.airflow.start, "triggerer")
 
     def open_gate(self):
         fcntl.flock(self._gate, fcntl.LOCK_UN)
@@ -68,6 +81,12 @@ class Scene:
         settings = {**self.slurm.settings, **settings}
         self.airflow.add_connection(self.name, url or self.slurm.url, password=settings.pop("token"), **settings)
         return self.name
+
+    def over_ssh(self, conn_id):
+        """Lead a connection to Slurm over SSH while the scenario lasts."""
+        server = self.enter(sshd(self.slurm))
+        self._stack.callback(_connect_all, self.airflow, self.slurm)
+        self.airflow.add_connection(conn_id, server.url(), **server.settings)
 
     def through(self, proxy=None, **settings):
         """Return a proxy before Slurm, which the connection `name` goes through."""
@@ -99,21 +118,27 @@ class Scene:
 
 
 def kill_worker(task, number):
-    os.kill(eventually(lambda: task.row.get("pid"), PATIENCE), number)
+    pid = eventually(lambda: task.row.get("pid"), PATIENCE)
+    os.kill(pid, number)
+
+
+def _connect_all(airflow, slurm):
+    settings = dict(slurm.settings, poll_interval=1, job_url="https://portal.example.org/jobs/{id}")
+    airflow.add_connection("slurm", slurm.url, "gridslurm", password=settings.pop("token"), **settings)
 
 
 def start_all(names, airflow, slurm):
     """Start those of the named tests that are scenarios, and return their futures."""
 
     def play(name, future):
+        concurrent.futures.wait([futures[other] for other in futures if _registered[other][0] < _registered[name][0]])
         try:
             with contextlib.ExitStack() as stack:
-                future.set_result(_registered[name](Scene(airflow, slurm, stack)))
+                future.set_result(_registered[name][1](Scene(airflow, slurm, stack)))
         except BaseException as error:
             future.set_exception(error)
 
-    settings = dict(slurm.settings, poll_interval=1, job_url="https://portal.example.org/jobs/{id}")
-    airflow.add_connection("slurm", slurm.url, "grid_slurm", password=settings.pop("token"), **settings)
+    _connect_all(airflow, slurm)
     futures = {name: concurrent.futures.Future() for name in names if name in _registered}
     for name, future in futures.items():
         threading.Thread(target=play, args=(name, future), daemon=True).start()

@@ -41,7 +41,7 @@ def test_the_example_on_two_ray_heads_and_slurm_and_then_with_one_head_down(airf
         return task, [result["data"] for result in task.xcom()["result"]]
 
     with RayHead() as east, RayHead(card="V100", card_by="label", auth=False) as west:
-        airflow.add_connection("ray_east", east.ready().url, conn_type="grid_ray", password=east.token)
+        airflow.add_connection("ray_east", east.ready().url, conn_type="gridray", password=east.token)
         airflow.add_connection("ray_west", west.ready().url)
         airflow.add_connection("slurm_gpu", slurm.url, **slurm.settings)
 

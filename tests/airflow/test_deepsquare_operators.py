@@ -86,7 +86,7 @@ def test_a_retried_top_up_pays_once(network, customer):
 @pytest.mark.slow
 def test_the_example(airflow, customer):
     settings = customer.settings | {"private_key": None}
-    airflow.add_connection("deepsquare", customer.url, "grid_deepsquare", customer.key, **settings)
+    airflow.add_connection("deepsquare", customer.url, "griddeepsquare", customer.key, **settings)
     run = airflow.trigger("deepsquare").wait()
     assert "There are 78498 primes below a million" in run.task("announce").log()
     assert len(customer.jobs) == 2

@@ -31,6 +31,7 @@ def test_the_demo_prints_its_result():
     assert not done.stderr
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_fan_out(scene):
     run = scene.airflow.trigger("fan_out").wait()
@@ -41,6 +42,7 @@ def test_fan_out(scene):
     assert "183,072 primes from 2 to 2,500,000" in log
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_slurm_script(scene):
     run = scene.airflow.trigger("slurm_script").wait()
@@ -48,6 +50,7 @@ def test_slurm_script(scene):
     assert run.task("report").xcom() == 16
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_own_folders(scene):
     scene.airflow.add_connection("samples", "local://", scratch=str(scene.folder / "scratch"))
@@ -55,6 +58,7 @@ def test_own_folders(scene):
     assert run.task("report").xcom() == {"liver": "GATTACA", "lung": "CATTAG"}
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_project(scene):
     server = scene.enter(sshd(scene.slurm))
@@ -66,6 +70,7 @@ def test_project(scene):
     assert "Pins for Python 3.13-" in run.task("score", 0).log()
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_submit_then_sense(scene):
     run = scene.airflow.trigger("submit_then_sense").wait()
@@ -73,6 +78,7 @@ def test_submit_then_sense(scene):
     assert run.task("finished").xcom()["result"] == 42
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_a_functions_value_comes_back_from_slurm_over_an_airflow_ssh_connection(scene):
     server = scene.enter(sshd(scene.slurm))

@@ -61,11 +61,12 @@ def test_a_key_that_was_pasted_into_a_one_line_box_still_opens(settings_of, line
     assert asyncssh.import_private_key(settings.key.get_secret_value()).public_data == key.public_data
 
 
+@pytest.mark.parametrize("pattern", ["grid{}", "grid_{}"])
 @pytest.mark.parametrize("model", registry.installed(), ids=lambda model: model.backend_name)
-def test_each_backend_has_a_hook_and_a_form_whose_secrets_airflow_hides(model):
+def test_each_backend_has_a_hook_and_a_form_whose_secrets_airflow_hides(model, pattern):
     from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS
 
-    kind = f"grid_{model.backend_name}"
+    kind = pattern.format(model.backend_name if "_" in pattern else model.backend_name.replace("_", ""))
     assert isinstance(Connection(conn_id="site", conn_type=kind).get_hook(), GridHook)
     (form,) = (form for form in get_provider_info()["connection-types"] if form["connection-type"] == kind)
     names = extra_names(model)
@@ -80,7 +81,7 @@ def test_each_backend_has_a_hook_and_a_form_whose_secrets_airflow_hides(model):
         ({"conn_type": "grid"}, 'needs the extra "url"'),
         ({"conn_type": "grid", "extra": "[1]"}, "not a JSON object"),
         ({"conn_type": "postgres", "extra": {"url": SSH}}, "Its type is 'postgres'"),
-        ({"conn_type": "grid_tes", "extra": {"url": SSH}}, "its URL is for 'grid_slurm'"),
+        ({"conn_type": "grid_tes", "extra": {"url": SSH}}, "its URL is for 'gridslurm'"),
         ({"conn_type": "grid", "login": "you", "extra": {"url": SSH}}, "login would not be used"),
         ({"conn_type": "grid", "extra": {"url": SSH, "key_flie": "x"}}, "did you mean 'key_file'"),
         ({"conn_type": "grid", "password": "secret", "extra": {"url": "local://"}}, "takes none"),

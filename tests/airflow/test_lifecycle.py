@@ -3,11 +3,14 @@
 import json
 import signal
 
-from tests.airflow.scenarios import kill_worker, scenario
-from tests.support.airflow import PATIENCE
+import pytest
+
+from tests.airflow.scenarios import LATER, kill_worker, scenario
+from tests.support.airflow import NEWEST, PATIENCE
 from tests.support.common import eventually
 from tests.support.proxy import FaultProxy
 
+pytestmark = pytest.mark.long_on_airflow
 MODES = (("deferred",), ("blocking",))
 
 
@@ -21,19 +24,20 @@ def waiting(scene, dag_id, **conf):
     return task.wait_for_line("begun")
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_a_job_runs_deferred_with_its_output_link_and_outcome(scene):
     task = waiting(scene, "deferred", command=f'echo begun; {scene.at_gate}; echo ended; echo [1] >"$GRID_RESULT"')
     (job_id,) = scene.jobs()
     assert task.row["state"] == "deferred"
     assert task.xcom("handle").startswith(f"grid1:slurm:{job_id},")
-    links = scene.airflow.call("GET", f"{task.path}/links")["extra_links"]
+    links = task.links()
     assert links == {"Job": f"https://portal.example.org/jobs/{job_id}"}
     scene.open_gate()
     outcome = task.wait("success").xcom()
     assert (outcome["state"], outcome["exit_code"], outcome["result"]) == ("succeeded", 0, [1])
     assert [line for line in task.lines() if line in ("begun", "ended")] == ["begun", "ended"]
-    assert scene.airflow.call("GET", f"{task.path}/links")["extra_links"] == links
+    assert task.links() == links
     assert scene.states() == ["COMPLETED"]
 
 
@@ -47,6 +51,7 @@ def test_exit_3_fails_with_the_code_the_last_lines_and_the_outcome(scene, mode):
     assert scene.states() == ["FAILED"]
 
 
+@pytest.mark.every_airflow
 @scenario(*[(mode, act) for (mode,) in MODES for act in ("failed", "success", "run_failed")])
 def test_a_mark_cancels_the_job(scene, mode, act):
     task = waiting(scene, mode)
@@ -54,6 +59,7 @@ def test_a_mark_cancels_the_job(scene, mode, act):
     scene.wait_for_jobs("CANCELLED")
 
 
+@pytest.mark.every_airflow
 @scenario(*MODES)
 def test_a_clear_cancels_the_job_and_starts_one_more(scene, mode):
     task = waiting(scene, mode)
@@ -68,7 +74,11 @@ def test_a_clear_cancels_the_job_and_starts_one_more(scene, mode):
 def test_a_clear_cancels_the_job_even_if_the_next_try_finds_no_slot(scene):
     scene.airflow.add_pool("one_slot", 1)
     task = waiting(scene, "pooled")
-    scene.airflow.call("PATCH", "pools/one_slot", {"pool": "one_slot", "slots": 0, "include_deferred": False})
+    scene.airflow.call(
+        "PATCH",
+        "pools/one_slot",
+        {"name" if scene.airflow.is_2 else "pool": "one_slot", "slots": 0, "include_deferred": False},
+    )
     task.clear()
     scene.wait_for_jobs("CANCELLED")
 
@@ -81,8 +91,9 @@ def test_a_clear_after_success_runs_the_job_again(scene):
     assert scene.states() == ["COMPLETED", "COMPLETED"]
 
 
-@scenario()
+@scenario(turn=LATER)
 def test_a_clear_with_no_triggerer_up_cancels_the_job_and_starts_one_more(scene):
+    scene.without_the_triggerer()
     task = scene.start("unwatched").wait("deferred")
     task.clear()
     task.wait("deferred", try_number=2)
@@ -133,6 +144,7 @@ class KillsTheWorker(FaultProxy):
         return None
 
 
+@pytest.mark.every_airflow
 @scenario(("before",), ("during",), ("after",))
 def test_a_worker_killed_around_the_submit_gives_one_job_and_defers_again(scene, moment):
     if moment == "after":
@@ -171,6 +183,7 @@ def test_a_trigger_that_fails_leaves_the_job_to_the_retry_and_the_last_try_cance
     scene.wait_for_jobs("CANCELLED")
 
 
+@pytest.mark.every_airflow
 @scenario()
 def test_a_retry_of_a_failed_job_is_one_new_job(scene):
     scene.start("deferred_retry", 'test "$GRID_ATTEMPT" = 2').wait("success", try_number=2)
@@ -217,8 +230,11 @@ def test_secrets_reach_the_job_and_nothing_that_airflow_keeps(scene):
     assert (scene.folder / "seen").read_text().split() == list(values.values())
     scene.open_gate()
     assert "*** ***" in task.wait("failed").lines()
-    tables = ("xcom", "task_state_store", "rendered_task_instance_fields", "task_instance")
-    kept = json.dumps([[dict(row) for row in task.run.rows(table)] for table in tables], default=str)
+    tables = ["xcom", "rendered_task_instance_fields", "task_instance"]
+    tables += ["task_state_store"] * (scene.airflow.release == NEWEST)
+    kept = json.dumps(
+        [task.run.rows(table) for table in tables], default=lambda v: str(bytes(v) if isinstance(v, memoryview) else v)
+    )
     kept += "".join(path.read_text() for path in scene.airflow.home.glob(f"logs/*/run_id={task.run.run_id}/*/*"))
     assert "grid1:slurm" in kept
     for secret in (*values.values(), scene.slurm.token):

@@ -1,14 +1,17 @@
 """Deferred sensors and the API's view of connections, under a real Airflow."""
 
+import pytest
+
 from tests.airflow.scenarios import scenario
 
 
+@pytest.mark.long_on_airflow
 @scenario()
 def test_a_sensor_follows_a_job_started_elsewhere_and_a_mark_leaves_it_alone(scene):
     job_id = scene.sbatch()
     marked, kept = (scene.start("sense_job", job_id=job_id) for _ in range(2))
     marked.wait("deferred").wait_for_line("begun").mark("failed")
-    marked.wait_for_line("trigger completed")
+    marked.wait_for_line(" completed")
     kept.wait("deferred")
     scene.open_gate()
     assert kept.wait("success").xcom()["state"] == "succeeded"
@@ -16,17 +19,20 @@ def test_a_sensor_follows_a_job_started_elsewhere_and_a_mark_leaves_it_alone(sce
     assert scene.states() == ["COMPLETED"]
 
 
+@pytest.mark.long_on_airflow
 @scenario()
 def test_a_sensors_timeout_leaves_the_job_alone(scene):
     scene.start("sense_timeout", job_id=scene.sbatch()).wait("skipped")
     scene.wait_for_jobs("RUNNING")
 
 
+@pytest.mark.long_on_airflow
 @scenario()
 def test_an_id_that_never_existed_is_no_success(scene):
     assert "knows no job 9999999" in scene.start("sense_job", job_id="9999999").wait("failed").log()
 
 
+@pytest.mark.long_on_airflow
 @scenario()
 def test_the_capacity_sensor_waits_for_free_gpus(scene):
     scene.sbatch("--gres=gpu:1")
@@ -40,11 +46,11 @@ def test_the_capacity_sensor_waits_for_free_gpus(scene):
 def test_the_api_serves_the_forms_hides_secrets_and_tests_a_connection(scene):
     call = scene.airflow.call
     forms = {form["connection_type"]: form for form in call("GET", f"{scene.airflow.url}/ui/connections/hook_meta")}
-    assert forms["grid_slurm"]["extra_fields"]["key_secret"]["schema"]["format"] == "password"
-    scene.airflow.add_connection(scene.name, "slurm+ssh://me@127.0.0.1:1", "grid_slurm", key_secret="the key's text")
+    assert forms["gridslurm"]["extra_fields"]["key_secret"]["schema"]["format"] == "password"
+    scene.airflow.add_connection(scene.name, "slurm+ssh://me@127.0.0.1:1", "gridslurm", key_secret="the key's text")
     assert "the key's text" not in call("GET", f"connections/{scene.name}")["extra"]
 
     extra = f'{{"url": "{scene.slurm.url}"}}'
-    body = {"connection_id": "tried", "conn_type": "grid_slurm", "extra": extra, "password": scene.slurm.token}
+    body = {"connection_id": "tried", "conn_type": "gridslurm", "extra": extra, "password": scene.slurm.token}
     assert call("POST", "connections/test", body)["status"] is True
     assert call("POST", "connections/test", body | {"password": scene.slurm.token[:-4]})["status"] is False

@@ -34,7 +34,7 @@ def test_another_kind_of_connection_is_refused(add_connection):
 @pytest.mark.slow
 def test_the_example(airflow, server):
     url = server.url.replace("://", "://me@")
-    airflow.add_connection("tes", url, conn_type="grid_tes", password="sesame", poll_interval=0.1)
+    airflow.add_connection("tes", url, conn_type="gridtes", password="sesame", poll_interval=0.1)
     run = airflow.trigger("tes", sequence="GGCAT").wait()
     assert run.task("count").xcom()["result"] == 3
     assert "G and C: 3" in run.task("report").log()

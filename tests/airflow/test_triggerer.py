@@ -4,7 +4,9 @@ import signal
 import threading
 import time
 
-from tests.airflow.scenarios import scenario
+import pytest
+
+from tests.airflow.scenarios import LATER, scenario
 from tests.support.airflow import PATIENCE
 from tests.support.common import eventually
 
@@ -27,14 +29,16 @@ class Feed:
         task.wait_for_line(self.add())
 
         def saved():
-            positions = task.xcom("grid_progress")["place"]["positions"].values()
+            positions = (task.xcom("grid_progress")["place"] or {"positions": {}})["positions"].values()
             return sum(position["size"] for position in positions) >= self.path.stat().st_size
 
         eventually(saved, PATIENCE, 0.5)
 
 
-@scenario()
+@pytest.mark.long_on_airflow
+@scenario(turn=2 * LATER)
 def test_a_job_and_its_output_outlive_triggerers_that_stop_die_and_stall(scene):
+    scene.without_the_triggerer()
     airflow, feed = scene.airflow, Feed(scene.folder / "feed")
     airflow.start("triggerer.1", "fragile")
     task = scene.start("fragile", f"tail -n +1 -f {feed.path} | sed -u '/^end/q'")
@@ -61,7 +65,8 @@ def test_a_job_and_its_output_outlive_triggerers_that_stop_die_and_stall(scene):
     airflow.start("triggerer.4", "fragile")
     feed.settle(task)
     airflow.signal("triggerer.3", signal.SIGCONT)
-    task.wait_for_line("left to the triggerer or try that has taken over")
+    left = "left to the triggerer or try that has taken over"
+    eventually(lambda: left in task.log() + airflow.output("triggerer.3"), PATIENCE, 0.5)
     feed.settle(task)
     assert scene.states() == ["RUNNING"]
     airflow.stop("triggerer.3")
@@ -71,7 +76,7 @@ def test_a_job_and_its_output_outlive_triggerers_that_stop_die_and_stall(scene):
     lines = task.wait("success").lines()
     airflow.stop("triggerer.4")
     assert [line for line in lines if line.startswith("tick")] == feed.lines
-    assert lines.count("::group::Pre Execute") == 2, "a worker was woken"
+    assert sum(line.startswith("For all of job") for line in lines) == 1, "a worker was woken"
     assert scene.states() == ["COMPLETED"]
 
 
@@ -81,7 +86,9 @@ def test_a_hundred_mapped_tasks_share_one_poll_and_keep_their_output_apart(scene
     # Held until all are deferred, so that they take no CPUs from the other scenarios.
     proxy = scene.through(poll_interval=2, defaults={"options": {"slurm": {"hold": True}}})
     run = scene.start("hundred", 'echo "output of $N"', conn_id=scene.name).run
-    eventually(lambda: len(run.rows("xcom", "key = 'grid_progress' and value like '%queued%'")) == 100, PATIENCE, 2)
+    eventually(
+        lambda: len(run.rows("xcom", "key = 'grid_progress' and value::text like '%queued%'")) == 100, PATIENCE, 2
+    )
     assert len(run.rows("task_instance", "state = 'deferred'")) == 100
 
     before, began = len(proxy.requests), time.monotonic()
@@ -92,7 +99,9 @@ def test_a_hundred_mapped_tasks_share_one_poll_and_keep_their_output_apart(scene
     scene.slurm.run("scontrol", "release", ",".join(scene.jobs()))
     run.wait()
     for number in range(100):
-        assert [line for line in run.task("job", number).lines() if "output of" in line] == [f"output of {number}"]
+        assert [line for line in run.task("job", number).lines() if line.startswith("output of")] == [
+            f"output of {number}"
+        ]
     assert scene.states() == ["COMPLETED"] * 100
 
 

@@ -1,11 +1,10 @@
-"""A real Airflow for tests: api-server, scheduler, dag-processor and triggerer, on loopback and SQLite."""
+"""A real Airflow for tests, as it is shipped, on loopback and PostgreSQL."""
 
 import contextlib
 import json
 import os
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -16,10 +15,20 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.airflow_runs import PATIENCE, DagRun
 from tests.support.common import ROOT, eventually, free_port
+from tests.support.servers import postgres, redis
 
-ENDED = ("success", "failed", "skipped", "upstream_failed")
-PATIENCE = int(os.environ.get("GRIDJOBS_TEST_PATIENCE", 900))
+NEWEST = "3.3"
+RELEASE = os.environ.get("GRIDJOBS_TEST_AIRFLOW", NEWEST)
+# Tasks are forked from a process that has read this, which spares each of hundreds of them a second of imports.
+_LOCAL_SETTINGS = """
+import sys
+
+if {"scheduler", "worker"} & set(sys.argv):
+    import gridjobs.backends.slurm.backend
+    import gridjobs.engine.running
+"""
 
 
 def offline_settings(home):
@@ -31,6 +40,8 @@ def offline_settings(home):
         "AIRFLOW__METRICS__OTEL_ON": "False",
         "AIRFLOW__METRICS__STATSD_ON": "False",
         "AIRFLOW__TRACES__OTEL_ON": "False",
+        "AIRFLOW__OPENLINEAGE__DISABLED": "True",
+        "XDG_CACHE_HOME": f"{home}/cache",
     }
 
 
@@ -40,79 +51,135 @@ def connection_json(url, conn_type="grid", password=None, **settings):
 
 
 class Airflow:
-    """The stack. `dags` are folders, which are copied; `settings` are further environment variables."""
+    """The stack. `dags` are folders, which are copied; `settings` are further environment variables.
 
-    def __init__(self, home, dags, **settings):
-        self.home = Path(home)
-        port, tasks_port = free_port(), free_port()
-        self.url, self._tasks_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{tasks_port}/execution/"
-        # The public API writes to the database on its event loop, and on SQLite deadlocks with any other request that
-        # holds the lock. So it has a server to itself, and gets one call at a time.
-        self._one_call = threading.Lock()
-        self._commands = {
-            "api-server": f"api-server --host 127.0.0.1 --port {port} --apps core",
-            "execution-api": f"api-server --host 127.0.0.1 --port {tasks_port} --apps execution",
-            "scheduler": "scheduler --skip-serve-logs",
-            "dag-processor": "dag-processor",
-            "triggerer": "triggerer --skip-serve-logs --queues {queue}",
-        }
+    With a `broker`, the port of a Redis, the executor is Celery's.
+    """
+
+    def __init__(self, home, dags, database, broker, release, **settings):
+        import psycopg2.extras
+
+        self.home, self.release, self._port, self._broker = Path(home), release, free_port(), broker
+        self.url = f"http://127.0.0.1:{self._port}"
         self.processes = {}
-        self._database = self.home / "airflow.db"
-        self._client = httpx.Client(base_url=f"{self.url}/api/v2", timeout=120, headers={"Connection": "close"})
+        self._one_query = threading.Lock()
+        self._database = psycopg2.connect(
+            host="127.0.0.1", port=database, user="postgres", cursor_factory=psycopg2.extras.RealDictCursor
+        )
+        self._database.autocommit = True
+        self._client = httpx.Client(timeout=300, headers={"Connection": "close"})
         for folder in dags:
             shutil.copytree(folder, self.home / "dags", dirs_exist_ok=True)
+        shutil.copytree(ROOT / "example_project", self.home / "example_project")
         (self.home / "config").mkdir()
-        shutil.copy(Path(__file__).with_name("airflow_executor.py"), self.home / "config")
-        self.env = {
+        (self.home / "config/airflow_local_settings.py").write_text(_LOCAL_SETTINGS)
+        (self.home / "webserver_config.py").write_text("AUTH_ROLE_PUBLIC = 'Admin'\nWTF_CSRF_ENABLED = False\n")
+        self._settings = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "PYTEST"))},
             **offline_settings(home),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONDONTWRITEBYTECODE": "",
             "GRIDJOBS_LOCAL_STATE": str(self.home / "local"),
-            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self._database}?timeout=120",
-            "AIRFLOW__API__BASE_URL": self.url,
-            "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": self._tasks_url,
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"postgresql+psycopg2://postgres@127.0.0.1:{database}/postgres",
+            "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "True",
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
             "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
-            "AIRFLOW__CORE__EXECUTOR": "airflow_executor.LocalExecutor",
+            "AIRFLOW__CORE__EXECUTOR": "CeleryExecutor" if broker else "LocalExecutor",
             "AIRFLOW__CORE__PARALLELISM": "16",
-            "AIRFLOW__TRIGGERER__QUEUES_ENABLED": "True",
             "AIRFLOW__CORE__MAX_ACTIVE_TASKS_PER_DAG": "64",
-            "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False",
+            "AIRFLOW__CELERY__BROKER_URL": f"redis://127.0.0.1:{broker}/0",
+            "AIRFLOW__CELERY__SYNC_PARALLELISM": "1",
+            "AIRFLOW__GRID__SINGLE_HOST": "True",
+            "AIRFLOW__TRIGGERER__QUEUES_ENABLED": str(self.has_queues),
+            "AIRFLOW__SCHEDULER__SCHEDULE_AFTER_TASK_EXECUTION": "False",
             "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
             # A slow machine must not pass for a broken one.
             "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "300",
             "AIRFLOW__DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "300",
             "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",
+            "AIRFLOW__CELERY__OPERATION_TIMEOUT": "120",
             **settings,
         }
 
+    @property
+    def is_2(self):
+        return self.release.startswith("2.")
+
+    @property
+    def has_queues(self):
+        """Whether a triggerer can serve the tasks of one queue alone."""
+        return self.release == NEWEST
+
+    @property
+    def _python(self):
+        return Path(sys.executable) if self.release == NEWEST else ROOT / f".venvs/airflow-{self.release}/bin/python"
+
+    @property
+    def _env(self):
+        own = {"AIRFLOW__API__BASE_URL": self.url, "AIRFLOW__API__WORKERS": "1"}
+        if self.is_2:
+            own = {
+                "AIRFLOW__API__AUTH_BACKENDS": "airflow.api.auth.backend.default",
+                "AIRFLOW__CORE__DAG_FILE_PROCESSOR_TIMEOUT": "300",
+                "AIRFLOW__SCHEDULER__MIN_FILE_PROCESS_INTERVAL": "3600",
+                "AIRFLOW__WEBSERVER__WORKER_REFRESH_BATCH_SIZE": "0",
+                "AIRFLOW__WEBSERVER__WEB_SERVER_MASTER_TIMEOUT": "600",
+                "AIRFLOW__WEBSERVER__WEB_SERVER_WORKER_TIMEOUT": "600",
+            }
+        return {**own, **self._settings, "PATH": f"{self._python.parent}{os.pathsep}{os.environ['PATH']}"}
+
+    @property
+    def _commands(self):
+        commands = {"scheduler": "scheduler --skip-serve-logs", "triggerer": "triggerer --skip-serve-logs"}
+        if self.has_queues and self._settings["AIRFLOW__TRIGGERER__QUEUES_ENABLED"] == "True":
+            commands["triggerer"] += " --queues {queue}"
+        if self._broker:
+            commands["worker"] = "celery worker --skip-serve-logs -c 16 --queues default,fragile,nobody"
+        if self.is_2:
+            return commands | {"webserver": f"webserver --hostname 127.0.0.1 --port {self._port} --workers 1"}
+        server = f"api-server --host 127.0.0.1 --port {self._port}"
+        return commands | {"api-server": server, "dag-processor": "dag-processor"}
+
+    def cli(self, *words):
+        done = subprocess.run([self._python, "-m", "airflow", *words], env=self._env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
     def up(self):
-        migrated = subprocess.run(
-            [sys.executable, "-m", "airflow", "db", "migrate"], env=self.env, capture_output=True, text=True
-        )
-        assert migrated.returncode == 0, migrated.stdout + migrated.stderr
-        self.sql("pragma journal_mode=wal")
+        self.cli("db", "migrate")
         for name in self._commands:
             self.start(name)
         eventually(self._healthy, PATIENCE, 1, "Airflow to start")
 
+    def upgrade(self):
+        """Do as Airflow's manual says: stop it, install the newest, migrate the database, and start it."""
+        for name in list(self.processes):
+            self.stop(name)
+        self.release = NEWEST
+        config = (self.home / "airflow.cfg").read_text().splitlines()
+        self._settings["AIRFLOW__CORE__FERNET_KEY"] = next(
+            line.partition("=")[2].strip() for line in config if line.startswith("fernet_key")
+        )
+        (self.home / "airflow.cfg").unlink()
+        self.up()
+
     def _healthy(self):
         for name, process in self.processes.items():
-            assert process.poll() is None, (self.home / f"{name}.out").read_text()[-3000:]
+            assert process.poll() is None, self.output(name)[-3000:]
         with contextlib.suppress(httpx.TransportError):
-            self._client.get(f"{self._tasks_url}health").raise_for_status()
-            return all(part["status"] == "healthy" for part in self.call("GET", "monitor/health").values())
+            health = self.call("GET", "health" if self.is_2 else "monitor/health")
+            return all(health[part]["status"] == "healthy" for part in ("metadatabase", "scheduler", "triggerer"))
         return False
 
+    def output(self, name):
+        return (self.home / f"{name}.out").read_text()
+
     def start(self, name, queue="default"):
-        """Start a component. `triggerer.2` is a second triggerer; each serves the tasks of one queue."""
+        """Start a component. `triggerer.2` is a second triggerer; with `has_queues`, each serves one queue."""
         words = self._commands[name.partition(".")[0]].format(queue=queue).split()
         with (self.home / f"{name}.out").open("a") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "airflow", *words],
-                env=self.env,
+                [self._python, "-m", "airflow", *words],
+                env=self._env,
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -140,18 +207,19 @@ class Airflow:
         for name in list(self.processes):
             self.stop(name)
         self._client.close()
+        self._database.close()
 
     def call(self, method, path, body=None):
-        with self._one_call:
-            response = self._client.request(method, path, json=body)
+        url = path if "://" in path else f"{self.url}/api/v{1 if self.is_2 else 2}/{path}"
+        response = self._client.request(method, url, json=body)
         assert response.is_success, f"{method} {path}: {response.status_code} {response.text}"
         return response.json() if response.content else None
 
     def sql(self, query, *values):
         """Read the database directly: many tests polling the API would take the CPU from the tasks."""
-        with contextlib.closing(sqlite3.connect(self._database, timeout=120)) as database:
-            database.row_factory = sqlite3.Row
-            return database.execute(query, values).fetchall()
+        with self._one_query, self._database.cursor() as cursor:
+            cursor.execute(query.replace("%", "%%").replace("?", "%s"), values)
+            return cursor.fetchall()
 
     def add_connection(self, conn_id, url=None, conn_type="grid", password=None, fields=None, **settings):
         """Add or replace a connection. `settings` are its extras, and `fields` such as host and login."""
@@ -159,12 +227,12 @@ class Airflow:
             self.call("DELETE", f"connections/{conn_id}")
         extra = json.dumps({**({"url": url} if url else {}), **settings})
         body = {"connection_id": conn_id, "conn_type": conn_type, "password": password, "extra": extra}
-        self.call("POST", "connections", body | (fields or {}))
+        self.call("POST", "connections", {name: value for name, value in (body | (fields or {})).items() if value})
 
     def add_pool(self, name, slots, include_deferred=False):
         self.call("POST", "pools", {"name": name, "slots": slots, "include_deferred": include_deferred})
 
-    def trigger(self, dag_id, **conf):
+    def trigger(self, dag_id, run_id=None, logical_date=None, **conf):
         """Start a run of a DAG; `conf` overrides its params."""
 
         def parsed():
@@ -173,113 +241,26 @@ class Airflow:
             return self.sql("select 1 from serialized_dag where dag_id = ?", dag_id)
 
         eventually(parsed, PATIENCE, 0.5, f"the DAG {dag_id} to be parsed")
-        run_id = uuid.uuid4().hex[:8]
-        self.call("POST", f"dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": None, "conf": conf})
+        run_id = run_id or uuid.uuid4().hex[:8]
+        self.call(
+            "POST",
+            f"dags/{dag_id}/dagRuns",
+            {"dag_run_id": run_id, "conf": conf}
+            | ({} if self.is_2 and not logical_date else {"logical_date": logical_date}),
+        )
         return DagRun(self, dag_id, run_id)
 
 
-class DagRun:
-    def __init__(self, airflow, dag_id, run_id):
-        self.airflow, self.dag_id, self.run_id = airflow, dag_id, run_id
-        self.path = f"dags/{dag_id}/dagRuns/{run_id}"
-
-    def rows(self, table, where="1", *values):
-        query = f"select * from {table} where dag_id = ? and run_id = ? and {where}"
-        return self.airflow.sql(query, self.dag_id, self.run_id, *values)
-
-    def task(self, task_id, map_index=-1):
-        return Task(self, task_id, map_index)
-
-    def wait(self, expected="success"):
-        """Wait for the run to end in the expected state."""
-        ended = eventually(lambda: self.rows("dag_run", "state in ('success', 'failed')"), PATIENCE, 0.5, self.path)
-        failed = self.rows("task_instance", "state = 'failed'")
-        logs = [self.task(row["task_id"], row["map_index"]).log()[-3000:] for row in failed[:3]]
-        assert ended[0]["state"] == expected, "\n\n".join(logs)
-        return self
-
-    def mark(self, state):
-        self.airflow.call("PATCH", self.path, {"state": state})
-
-
-class Task:
-    def __init__(self, run, task_id, map_index):
-        self.run, self.task_id, self.map_index = run, task_id, map_index
-        self.path = f"{run.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else "")
-
-    def _rows(self, table):
-        return self.run.rows(table, "task_id = ? and map_index = ?", self.task_id, self.map_index)
-
-    @property
-    def row(self):
-        return next(map(dict, self._rows("task_instance")), {"state": None, "try_number": 0})
-
-    def wait(self, state, try_number=1):
-        """Wait for a try to reach a state. Ending in another fails at once."""
-
-        def reached():
-            row = self.row
-            if row["try_number"] >= try_number and row["state"] in (state, *ENDED):
-                assert (row["state"], row["try_number"]) == (state, try_number), self.log()[-4000:]
-                return True
-            return False
-
-        try:
-            eventually(reached, PATIENCE, 0.3, f"{self.path} to be {state} in try {try_number}")
-        except AssertionError as error:
-            error.add_note(f"It is {self.row['state']} in try {self.row['try_number']}")
-            raise
-        return self
-
-    def lines(self, try_number="*"):
-        """Return the messages of the task's log, from workers and triggerers, in order of time."""
-        folder = (
-            self.run.airflow.home / f"logs/dag_id={self.run.dag_id}/run_id={self.run.run_id}/task_id={self.task_id}"
-        )
-        folder = folder / f"map_index={self.map_index}" if self.map_index >= 0 else folder
-        entries = []
-        for path in folder.glob(f"attempt={try_number}.log*"):
-            for line in path.read_text().splitlines():
-                with contextlib.suppress(ValueError):  # The last line may be half written.
-                    entries.append(json.loads(line))
-        lines = []
-        for entry in sorted(entries, key=lambda entry: entry.get("timestamp", "")):
-            lines.append(entry["event"])
-            lines += [f"{error['exc_type']}: {error['exc_value']}" for error in entry.get("error_detail") or ()]
-        return lines
-
-    def log(self, try_number="*"):
-        return "\n".join(self.lines(try_number))
-
-    def wait_for_line(self, text, try_number="*"):
-        eventually(lambda: text in self.log(try_number), PATIENCE, 0.5, f"{text!r} in the log of {self.path}")
-        return self
-
-    def xcom(self, key="return_value"):
-        return next((_loaded(row["value"]) for row in self._rows("xcom") if row["key"] == key), None)
-
-    def clear(self):
-        body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run.run_id, "task_ids": [self.task_id]}
-        self.run.airflow.call("POST", f"dags/{self.run.dag_id}/clearTaskInstances", body)
-
-    def mark(self, state):
-        self.run.airflow.call("PATCH", self.path, {"new_state": state})
-
-
-def _loaded(value):
-    """SQLite gives a JSON number as a number."""
-    return json.loads(value) if isinstance(value, str) else value
-
-
 @contextlib.contextmanager
-def airflow_stack(dags=(ROOT / "example_dags", ROOT / "tests" / "airflow" / "dags"), **settings):
+def airflow_stack(dags=(ROOT / "example_dags", ROOT / "tests" / "airflow" / "dags"), celery=False, **settings):
     """Start an Airflow in a home of its own. With GRIDJOBS_TEST_KEEP set, that is left for a look at the logs."""
-    home = Path(tempfile.mkdtemp(prefix="gridjobs-airflow-"))
-    airflow = Airflow(home, dags, **settings)
-    try:
-        airflow.up()
-        yield airflow
-    finally:
-        airflow.down()
-        # Removing the local backend's state folder also ends its jobs.
-        shutil.rmtree(home / "local" if os.environ.get("GRIDJOBS_TEST_KEEP") else home, ignore_errors=True)
+    home = Path(tempfile.mkdtemp(prefix=f"gridjobs-airflow-{RELEASE}-"))
+    with postgres() as database, redis() if celery else contextlib.nullcontext() as broker:
+        airflow = Airflow(home, dags, database, broker, RELEASE, **settings)
+        try:
+            airflow.up()
+            yield airflow
+        finally:
+            airflow.down()
+            # Removing the local backend's state folder also ends its jobs.
+            shutil.rmtree(home / "local" if os.environ.get("GRIDJOBS_TEST_KEEP") else home, ignore_errors=True)

@@ -95,6 +95,7 @@ class Submission:
     `looked_at`: when the look-up began that did not find the token; None for a key that was never sent.
     `former_fingerprint`: what an earlier release made of the same spec, where that differs.
     `owners`: the element of each input and output that is named after its row.
+    `origin`: one word that says whose job it is. `job_script` holds it; put it also where the cluster's tools show it.
     """
 
     spec: JobSpec
@@ -113,6 +114,7 @@ class Submission:
     former_fingerprint: str | None = None
     shipment: Shipment = Shipment()
     owners: Mapping[str, int] = field(default_factory=dict)
+    origin: str = ""
 
     def is_known_by(self, fingerprint: str) -> bool:
         return fingerprint in (self.fingerprint, self.former_fingerprint)
@@ -316,6 +318,10 @@ class Backend(ABC, Generic[S]):
     def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         """Yield jobs newest first: those that the cluster holds now or, with `history`, also those long ended."""
         raise self.unsupported("history" if history else "jobs")
+
+    async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
+        """Return for each listed job some text that holds its `Submission.origin`, if it has one."""
+        return [str(job.native) for job in jobs]
 
     async def capacity(self) -> Capacity:
         raise self.unsupported("capacity")

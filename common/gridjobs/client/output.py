@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 MAX_LINE_BYTES = 128 * 1024
 # How long the last output of an ended job is waited for while it cannot be read.
 _LAST_READ_SECONDS = 30
+_LAST_ELEMENTS = 10
 _UNREAD = "the output, and so any result, could not be read"
 
 
@@ -186,6 +187,18 @@ async def last_lines(session: Session, handle: JobHandle, element: int | None, c
             tail = await session.call(lambda: session.backend.tail(ref, element, TAIL_BYTES), patience=5)
             return split_lines(tail, last=True)[0][-count:]
     return []
+
+
+async def last_lines_of(session: Session, status: JobStatus, count: int) -> list[str]:
+    """Like `last_lines`, for a whole job. Of an array, a few of the last elements are read; failed ones, if any."""
+    if status.elements is None:
+        return await last_lines(session, status.handle, None, count)
+    lines: list[str] = []
+    for element in reversed((status.failed_indices or list(status.elements))[-_LAST_ELEMENTS:]):
+        if len(lines) < count:
+            own = await last_lines(session, status.handle, element, count - len(lines))
+            lines[:0] = [f"[{element}] {line}" for line in own]
+    return lines
 
 
 async def read_results(

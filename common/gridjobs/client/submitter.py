@@ -53,6 +53,7 @@ class Order:
     sealed: bool = False
     looked_at: datetime | None = None
     owner: Owner | None = None
+    origin: str = ""
     shipment: Shipment = field(default_factory=Shipment)
     in_flight: set[str] = field(default_factory=set, compare=False)
 
@@ -143,6 +144,7 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
             warn_after=order.warn_after,
             shipment=shipment,
             owners=owners,
+            origin=order.origin,
         )
         for number, (part, owners) in enumerate(
             map(by_row, _split(spec, size if native else 1, backend.max_script_bytes))

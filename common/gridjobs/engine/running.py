@@ -1,7 +1,9 @@
 """The inner names with which an engine carries out a task."""
 
 from gridjobs.client.inner import ClusterClient
+from gridjobs.client.output import last_lines_of
 from gridjobs.client.submitter import resolve
+from gridjobs.client.surveys import Bookmark, jobs_with_origins, newly_ended
 from gridjobs.client.targets import (
     HasClient,
     client_of,
@@ -23,4 +25,5 @@ from gridjobs.lifecycle.stopping import cancel_task
 from gridjobs.lifecycle.waiting import Reconnect, cancel_watched, watch
 from gridjobs.lifecycle.wording import happened, usage_summary
 from gridjobs.placement.planner import specs_by_cluster
+from gridjobs.transport.hosts.notes import share_notes_on_hosts
 from gridjobs.transport.hosts.settings import SshAddress

@@ -106,7 +106,7 @@ def job_script(job: Submission, stage: Stage | None = None) -> str:
         '[ "$grid_code" -gt 128 ] && [ -s "$GRID_TMP/note" ] && grid_signal=$((grid_code - 128))',
         'grid_end "$grid_code"',
     ]
-    return seal.whole(job.token, stage.directives, lines)
+    return seal.whole(job.token, stage.directives, [f": {job.origin}", *lines] if job.origin else lines)
 
 
 def _ending_lines(job: Submission, stage: Stage) -> Iterator[str]:

@@ -63,6 +63,10 @@ class Turn:
     """The task's name for people, as the webhook gets it."""
     siblings: str = ""
     """Shared by the tasks of one mapping, which have different labels. No two may have one file as an output."""
+    origin: Mapping[str, str] | None = None
+    """What each of the task's jobs says on its cluster about whose it is."""
+    first_epoch: int = 0
+    """For a task that is started over after its record has gone: above any that its earlier jobs can have had."""
 
 
 class Ending(BaseModel):
@@ -171,7 +175,13 @@ class Record(BaseModel):
 
     @classmethod
     def new(cls, turn: Turn) -> Record:
-        return cls(version=VERSION, nonce=uuid.uuid4().hex, try_id=turn.try_id, generation=turn.generation)
+        return cls(
+            version=VERSION,
+            nonce=uuid.uuid4().hex,
+            try_id=turn.try_id,
+            generation=turn.generation,
+            epoch=turn.first_epoch,
+        )
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Record:
@@ -188,6 +198,12 @@ class Record(BaseModel):
     def current(self) -> list[JobEntry]:
         """The user's jobs since the task was last started over."""
         return [job for job in self.jobs if job.epoch == self.epoch and not job.chore]
+
+    @property
+    def has_live_jobs(self) -> bool:
+        """Whether a job may be running that no cluster has agreed to cancel."""
+        sent = (job for job in self.jobs if (job.handle or job.sent_at) and not job.ended and not job.chore)
+        return any(job.stop is None or job.not_before or job.closed for job in sent)
 
     def ending_of(self, job: JobEntry) -> Ending:
         return self.endings.get(job.ending or "") or Ending()

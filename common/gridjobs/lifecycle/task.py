@@ -20,6 +20,7 @@ from gridjobs.lifecycle.record import Ending, JobEntry, Record, Turn, now
 from gridjobs.model import JobSpec, digest, fingerprint_of, format_indices, parse_duration, parse_size, token_of
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
 from gridjobs.model.file_names import by_row
+from gridjobs.model.origin import origin_line
 from gridjobs.placement.planner import specs_by_cluster
 from gridjobs.shipping.calls import call_in, steady
 from gridjobs.shipping.snapshot import Snapshot
@@ -186,5 +187,6 @@ class Task:
             warn_after=warn_after,
             sealed=ours and job.sealed,
             owner=Owner(known.owner, known.label, fetches=True),
+            origin=origin_line(self._turn.origin) if self._turn.origin else "",
             shipment=self.shipments.get(job.cluster, Shipment()),
         )

@@ -71,18 +71,20 @@ async def watch(
 
 async def cancel_watched(
     jobs: list[Watched], clusters: Mapping[str, ClusterClient], reporter: Reporter, patience: float | None = None
-) -> None:
-    """Cancel jobs without the record, as a waiter must. One that cannot be reached is logged, and spares no other."""
+) -> bool:
+    """Cancel jobs without the record, as a waiter must, and say whether all were. A failure spares no other."""
 
-    async def cancel(job: Watched) -> None:
+    async def cancel(job: Watched) -> bool:
         cluster = clusters[job.cluster]
         try:
             await cluster.cancel(job.handle, patience)
             reporter.info(f"Cancelled job {job.handle.id}")
         except GridError as error:
             reporter.warning(f"Job {job.handle.id} on {job.cluster} may still be running; cancelling failed: {error}")
+            return False
+        return True
 
-    await each(cancel, jobs)
+    return all(await each(cancel, jobs))
 
 
 class _Watching:

@@ -192,6 +192,10 @@ class FakeBackend(Backend[FakeSettings]):
         for job in self._fake.jobs[::-1]:
             yield self._report(JobRef(job.id), job)
 
+    async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
+        sent = {job.id: job._submission for job in self._fake.jobs}  # noqa: SLF001
+        return [found.origin if (found := sent[job.handle.id]) else "" for job in jobs]
+
     async def capacity(self) -> Capacity:
         return Capacity(tuple(self._fake.pools))
 

@@ -1,4 +1,4 @@
-from airflow.sdk import DAG
+from airflow.providers.common.compat.sdk import DAG
 
 from airflow_provider_grid.operators import SlurmJobOperator
 

@@ -4,12 +4,11 @@ import os
 import signal
 from datetime import timedelta
 
-from airflow.sdk import DAG
-from airflow.sdk.exceptions import TaskDeferred
+from airflow.providers.common.compat.sdk import DAG, TaskDeferred
 
 from airflow_provider_grid.operators import GridJobOperator
 
-FROM_CONF = "conn_id command name memory time_limit partition array queue_timeout replicas".split()  # noqa: SIM905
+FROM_CONF = "conn_id command name memory time_limit partition array queue_timeout replicas key".split()  # noqa: SIM905
 RETRY = {"retries": 1, "retry_delay": timedelta(seconds=1)}
 # With all scenarios at work on two cores, a worker can take half a minute over its first call.
 TIMEOUT = {"execution_timeout": timedelta(minutes=2)}
@@ -43,6 +42,9 @@ SCENES = {
     "blocking_timeout": {"deferrable": False, **TIMEOUT},
     "dies_after_submit": {"operator": DiesAfterSubmit, **RETRY},
     "broken_trigger": {"operator": BreaksItsTrigger, **RETRY},
+    "detached": {"wait_for_completion": False},
+    "capped": {"log_limit": "1K"},
+    "commented": {"deferrable": False, "options": {"slurm": {"comment": "mine"}}},
     "placed": {"probe_timeout": "10m"},
     "resubmit": {"resubmit": True},
     "resubmit_code": {"resubmit": {"exit_codes": [9], "delay": 0}},

@@ -24,7 +24,7 @@ from gridjobs.backends.deepsquare.topups import TopUps
 from gridjobs.backends.deepsquare.wallet import Call, Receipt, Wallet
 from gridjobs.launch.closing import opening_line
 from gridjobs.model import Capacity, Estimate, JobFilter, JobRef, JobSpec, JobStatus
-from gridjobs.model.errors import GridError, InvalidSpec, JobNotFound, Rejected, Unavailable
+from gridjobs.model.errors import GridError, InvalidSpec, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.transport.http.client import HttpClient
 
 log = logging.getLogger(__name__)
@@ -270,6 +270,9 @@ class DeepSquareBackend(Backend[DeepSquareSettings]):
             raise InvalidSpec(f"Invalid filter: user {error}") from None
         async for job in self._ledger.newest_first(await self._ledger.ids_of(customer), wanted.since):
             yield status_of(job, self.handle(JobRef(format_id(job.id))))
+
+    async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
+        raise Unsupported("DeepSquare's chain does not show a job's script, which says whose job it is")
 
     async def capacity(self) -> Capacity:
         return Capacity(tuple(provider.pool() for provider in await self._providers.all()))

@@ -16,6 +16,7 @@ OWNER_LABEL = "gridjobs-owner"
 KIND_LABEL = "gridjobs-kind"
 # No id or label can hold the user's name as it was written.
 NAME_VARIABLE = "GRIDJOBS_NAME"
+ORIGIN_VARIABLE = "GRIDJOBS_ORIGIN"
 JOB_ID = re.compile(r"[a-z](?:[a-z0-9-]{0,61}[a-z0-9])?")
 _RESERVED = ("goog-", "google-", "gridjobs-")
 

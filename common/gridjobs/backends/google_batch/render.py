@@ -110,6 +110,7 @@ def _task_spec(
         "boot_disk_mib": spec.disk and spec.disk.mib,
     }
     variables = {} if spec.has_program else {**spec.env, "GRID_ATTEMPT": str(job.attempt)}
+    variables |= {names.ORIGIN_VARIABLE: job.origin} if job.origin else {}
     environment = {"variables": {**variables, names.NAME_VARIABLE: quote_url(spec.name or "job")}}
     if options.secret_variables:
         environment["secret_variables"] = options.secret_variables

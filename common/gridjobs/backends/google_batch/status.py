@@ -171,6 +171,8 @@ def status_of(job: Any, handle: JobHandle, tasks: Mapping[int, Any], url: str) -
         ),
         "native": {"name": job.name, "uid": job.uid, "state": state_name(job), "labels": dict(job.labels)},
     }
+    if origin := group.task_spec.environment.variables.get(names.ORIGIN_VARIABLE):
+        fields["native"]["origin"] = origin
     verdict = {name: getattr(whole, name) for name in ElementStatus.__dataclass_fields__ if name != "usage"}
     if not (indices := handle.refs[0].indices):
         return JobStatus(handle=handle, **verdict, **fields)

@@ -152,7 +152,7 @@ class LocalBackend(Backend[LocalSettings]):
         spec, workdir = job.spec, translate.workdir_of(job, self._layout)
 
         def create(store: Store) -> JobRef:
-            definition, passed_over = translate.define(spec, workdir, self.settings, self._machine)
+            definition, passed_over = translate.define(spec, workdir, self.settings, self._machine, job.origin)
             script = translate.script_of(job, self.settings)
             try:
                 workdir.mkdir(parents=True, exist_ok=True)

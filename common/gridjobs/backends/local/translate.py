@@ -76,7 +76,9 @@ def _misfit(spec: JobSpec, machine: Machine) -> str | None:
     return "has GPUs of no known type" if spec.gpu_type and spec.gpus and not machine.gpu_type else None
 
 
-def define(spec: JobSpec, workdir: Path, settings: LocalSettings, machine: Machine) -> tuple[Definition, list[str]]:
+def define(
+    spec: JobSpec, workdir: Path, settings: LocalSettings, machine: Machine, origin: str = ""
+) -> tuple[Definition, list[str]]:
     """Return the definition and what it passes over, or refuse a job that could never start."""
     need, notes = need_of(spec), list[str]()
     if settings.lenient:
@@ -101,7 +103,7 @@ def define(spec: JobSpec, workdir: Path, settings: LocalSettings, machine: Machi
         workdir=str(workdir),
         umask=umask(),
         environment=environment,
-        labels=spec.labels,
+        labels={**spec.labels, "gridjobs_origin": origin} if origin else spec.labels,
         has_secrets=bool(spec.secrets),
     )
     return definition, notes

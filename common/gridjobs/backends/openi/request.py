@@ -14,6 +14,7 @@ from gridjobs.model.errors import InvalidSpec, Unsupported
 DEFAULT_SOURCE = "GPU"
 CLUSTER = "C2Net"
 # The platform builds a command line from these, and how it quotes is not known.
+_DESCRIPTION_LENGTH = 255
 _PLAIN = re.compile(r"[\w.,:/@+=%-]+")
 
 
@@ -67,5 +68,6 @@ def request_for(job: Submission) -> Row:
         "spec_id": None,
         "branch_name": None,
         **({"image_url": spec.image} if spec.image else {}),
+        **({"description": job.origin} if 0 < len(job.origin) <= _DESCRIPTION_LENGTH else {}),
         **options.model_dump(exclude_none=True),
     }

@@ -22,6 +22,7 @@ from gridjobs.model.errors import InvalidSpec
 ID_PREFIX = "gridjobs-"
 NAME = "job_name"
 FINGERPRINT = "gridjobs/fingerprint"
+ORIGIN = "gridjobs/origin"
 # Ray copies the entrypoint into the job's log, so the script travels in a variable.
 ENTRYPOINT = 'exec /bin/sh -c "$(printf %b "$GRID_SCRIPT")"'
 CARD_RESOURCE = "accelerator_type:"
@@ -98,7 +99,8 @@ def request_for(job: Submission) -> dict[str, Any]:
         # The id holds the key alone, so Ray itself refuses a second job under that key.
         "submission_id": ID_PREFIX + job.token,
         "entrypoint": ENTRYPOINT,
-        "metadata": {**spec.labels, NAME: spec.name or "job", FINGERPRINT: job.fingerprint},
+        "metadata": {**spec.labels, NAME: spec.name or "job", FINGERPRINT: job.fingerprint}
+        | ({ORIGIN: job.origin} if job.origin else {}),
         "runtime_env": _runtime_env(job, options.runtime_env),
         **{name: value for name, value in wants.items() if value},
     }

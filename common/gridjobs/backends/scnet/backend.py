@@ -23,7 +23,7 @@ from gridjobs.families.web.shell import explained
 from gridjobs.launch.result import MARK, TAIL_BYTES
 from gridjobs.launch.seal import KEPT_DAYS, owner_in
 from gridjobs.model import Capacity, Cause, JobFilter, JobRef, JobState, JobStatus, split_job_name
-from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
+from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.transport.http.client import segment
 
 _PAGE_SIZE = 100
@@ -318,6 +318,9 @@ class SCNetBackend(Backend[SCNetSettings]):
         # Ids count upwards.
         for job_id in sorted(rows, key=lambda job_id: (len(job_id), job_id), reverse=True):
             yield status_of(self.handle(_ref(rows[job_id])), live.get(job_id), past.get(job_id))
+
+    async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
+        raise Unsupported("SCNet does not show a job's script, which says whose job it is")
 
     async def capacity(self) -> Capacity:
         return Capacity(tuple(flavor.pool for flavor in await self._flavors()))

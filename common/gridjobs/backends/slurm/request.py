@@ -20,6 +20,7 @@ from gridjobs.model.errors import InvalidSpec
 
 MAX_SCRIPT_BYTES = 4 * 2**20
 _NAME_BYTES = 255
+_COMMENT_BYTES = 1000
 _EMPTY_OUTPUT = (
     "unset SLURM_OPEN_MODE; for grid_fd in /dev/fd/1 /dev/fd/2; do [ ! -f $grid_fd ] || true >$grid_fd; done"
 )
@@ -71,6 +72,9 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
         native = range(len(spec.array.indices)) if by_position else spec.array.indices
         options["array"] = format_indices(native) + (f"%{spec.max_parallel}" if spec.max_parallel else "")
     _add_dependencies(options, job.after)
+    if 0 < len(job.origin) <= _COMMENT_BYTES:
+        # The user's own comment may mean something to the site, and so stays as it is.
+        options.setdefault("comment", job.origin)
     env = {**_exported(str(options.get("export", "ALL")), spec), **spec.env}
     for component in components:
         component.pop("export", None)

@@ -20,6 +20,7 @@ from gridjobs.model.errors import InvalidSpec
 KEY_TAG = "gridjobs_key"
 SPEC_TAG = "gridjobs_spec"
 OWNER_TAG = "gridjobs_owner"
+ORIGIN_TAG = "gridjobs_origin"
 GB = 2**30
 _MAX_CONTENT_BYTES = 128 * 1024
 # Funnel takes messages of 4 MiB.
@@ -38,7 +39,7 @@ def render_task(job: Submission, owner: str) -> Task:
         raise InvalidSpec("Give the program either in the spec or as the executors of the option task, not in both")
     if spec.name:
         task["name"] = spec.name
-    tags = {**task.get("tags", {}), **spec.labels}
+    tags = {**task.get("tags", {}), **spec.labels, **({ORIGIN_TAG: job.origin} if job.origin else {})}
     task["tags"] = {**tags, KEY_TAG: job.token, SPEC_TAG: job.fingerprint, OWNER_TAG: owner}
     if resources := {**task.get("resources", {}), **_resources(spec, options)}:
         task["resources"] = resources

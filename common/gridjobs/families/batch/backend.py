@@ -26,6 +26,7 @@ from gridjobs.families.batch.twins import Twins
 from gridjobs.launch import seal
 from gridjobs.model import Capacity, JobFilter, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import GridError, JobNotFound, Rejected
+from gridjobs.model.origin import origin_in
 from gridjobs.transport.hosts import Host, staging
 
 _TOKEN = re.compile(r"\w+", re.ASCII)
@@ -227,6 +228,17 @@ class BatchBackend(Backend[S]):
     def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         cluster = wanted.cluster or "" if self._scheduler.by_commands else ""
         return listing.list_jobs(self._scheduler, self._accounting, wanted, history=history, cluster=cluster)
+
+    async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
+        comments = await self._scheduler.comments()
+
+        async def origin(job: JobStatus) -> str:
+            ref = job.handle.refs[0]
+            if origin_in(comment := comments.get(ref.id, "")) or job.state.ended or not ref.token:
+                return comment
+            return await self._scheduler.script_of(ref.id, ref.get("cluster"))
+
+        return await each(origin, jobs, 4)
 
     async def capacity(self) -> Capacity:
         return await self._scheduler.capacity()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from shlex import quote
 
 from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavailable
-from gridjobs.transport.hosts import Completed, Host
+from gridjobs.transport.hosts import Completed, Host, notes
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _READ_SECRETS = 'nl="\n"; IFS= read -r line && eval "$line" && exec "$@"'
@@ -60,6 +60,8 @@ class Runner:
         self._finding = asyncio.Lock()
         self._way: tuple[tuple[str, ...], bool] | None = None
         self._release = ""
+        self._subject = host.identity and f"{host.identity} {suite.probe} {self._folder}"
+        self._is_recalled = False
 
     async def release(self) -> str:
         """Return the release, such as `24.11.5`, or nothing if the site hides it."""
@@ -71,8 +73,13 @@ class Runner:
 
     async def _found(self) -> tuple[tuple[str, ...], bool]:
         async with self._finding:
+            if self._way is None and self._subject and (known := notes.recall(self._subject)):
+                self._way = tuple(known["prefix"]), known["login"]
+                self._release, self._is_recalled = known["release"], True
             if self._way is None:
-                self._way = await self._find()
+                self._way, self._is_recalled = await self._find(), False
+                if self._subject:
+                    notes.note(self._subject, {"prefix": self._way[0], "login": self._way[1], "release": self._release})
             return self._way
 
     async def _find(self) -> tuple[tuple[str, ...], bool]:
@@ -106,7 +113,14 @@ class Runner:
         """`secrets` become variables of the command by way of its input, so that no argument list shows them."""
         prefix, login = await self._found()
         words = [*prefix, posixpath.join(self._folder, argv[0]), *argv[1:]]
+        text, is_recalled = stdin, self._is_recalled
         if secrets:
             pairs = (quote(f"{name}={value}").replace("\n", "'\"$nl\"'") for name, value in secrets.items())
-            words, stdin = ["/bin/sh", "-c", _READ_SECRETS, "sh", *words], f"export {' '.join(pairs)}\n{stdin}"
-        return await self._host.run(words, stdin=stdin.encode(), timeout=timeout, login=login)
+            words, text = ["/bin/sh", "-c", _READ_SECRETS, "sh", *words], f"export {' '.join(pairs)}\n{stdin}"
+        done = await self._host.run(words, stdin=text.encode(), timeout=timeout, login=login)
+        if is_recalled and done.code in (126, 127) and not done.out:
+            # The site has changed since the note, and the command never ran.
+            notes.note(self._subject, None)
+            self._way, self._is_recalled = None, False
+            return await self.run(argv, stdin=stdin, secrets=secrets, timeout=timeout)
+        return done

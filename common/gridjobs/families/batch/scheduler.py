@@ -144,6 +144,10 @@ class Scheduler(ABC, Generic[S, R, Q]):
         """Return a job's script as the scheduler has it, or nothing if that cannot be told."""
         return ""
 
+    async def comments(self) -> Mapping[str, str]:
+        """Return the comments of the user's jobs, by job id, where `request` puts a job's origin there."""
+        return {}
+
     async def control(self, action: str, job_id: str, cluster: str) -> None:
         raise NotImplementedError
 

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from gridjobs.backend import Backend, Check, Found, Submission
+from gridjobs.concurrency import each
 from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.many_requests import answers, poll_result
 from gridjobs.families.web.replies import Row, asking, count
@@ -181,6 +182,17 @@ class ListedBackend(Backend[S]):
                 if wanted.since and status.submitted_at and status.submitted_at < wanted.since:
                     return
                 yield status
+
+    async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
+        """It is in the job's command or description, which only the job's own page is sure to hold."""
+
+        async def page(job: JobStatus) -> str:
+            with contextlib.suppress(JobNotFound):
+                if job.handle.refs[0].token and not job.state.ended:
+                    return str(await self._job(job.handle.id))
+            return ""
+
+        return await each(page, jobs, 4)
 
     async def capacity(self) -> Capacity:
         with asking(self.settings.url):

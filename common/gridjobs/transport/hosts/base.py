@@ -65,6 +65,9 @@ class Host(ABC):
     name: str
     """The host, for messages."""
 
+    identity: str = ""
+    """Tells one login from another in `notes`. Empty where finding out costs too little to take notes."""
+
     @abstractmethod
     async def run(
         self, argv: Sequence[str], *, stdin: bytes = b"", timeout: float = TIMEOUT, login: bool = False

@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from gridjobs.concurrency import spawn
 from gridjobs.model.errors import Rejected, Unavailable
+from gridjobs.transport.hosts import notes
 from gridjobs.transport.hosts.base import CHUNK, TIMEOUT, Completed, Entry, Host, Kind
 from gridjobs.transport.hosts.framing import Frame, Sink, command_line
 from gridjobs.transport.hosts.local import open_new
@@ -104,6 +105,7 @@ class RemoteHost(Host):
         self.name = str(target)
         self._target = target
         self._settings = settings
+        self.identity = f"{target} {settings.model_dump_json()}"
         self._login: Login | None = None
         self._probing = Attempt(self._probe)
 
@@ -131,6 +133,14 @@ class RemoteHost(Host):
         return login
 
     async def _probe(self) -> Login:
+        if known := notes.recall(self.identity):
+            return Login(known["home"], known["noisy"], time.monotonic())
+        login = await self._ask_shell()
+        if login.home:
+            notes.note(self.identity, {"home": login.home, "noisy": login.noisy})
+        return login
+
+    async def _ask_shell(self) -> Login:
         raw, home = bytearray(), bytearray()
         frame = Frame(home.extend)
         code, errors = await self._execute("The shell", frame.wrap(["printenv", "HOME"]), b"", raw.extend, TIMEOUT)

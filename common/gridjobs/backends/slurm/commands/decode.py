@@ -37,6 +37,7 @@ PAST_COLUMNS = (
     *("JobIDRaw", "JobID", "State", "ExitCode", "AllocTRES", "TotalCPU", "TRESUsageInTot"),
     *(*_PAST_TIMES.values(), *_PAST_TEXTS.values(), "JobName"),
 )
+COMMENT_COLUMNS = ("ArrayJobID", "Comment")
 NODE_COLUMNS = (
     *("NodeList", "Partition", "Available", "Time", "StateLong"),
     *("CPUsState", "Memory", "AllocMem", "Gres", "GresUsed"),
@@ -67,6 +68,10 @@ def _row(line: str, columns: Sequence[str]) -> dict[str, str]:
 
 def _rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
     return filter(None, (_row(line, columns) for line in _lines(text)))
+
+
+def comments(text: str) -> dict[str, str]:
+    return {row["ArrayJobID"]: row["Comment"] for row in _rows(text, COMMENT_COLUMNS)}
 
 
 def _count(text: str) -> int:

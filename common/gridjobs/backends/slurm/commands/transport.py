@@ -147,6 +147,11 @@ class CommandTransport(Transport):
     async def named(self, cluster: str) -> Collection[Record]:
         return await self._squeue(["--me", *_on(cluster)])
 
+    async def comments(self) -> Mapping[str, str]:
+        # Not among the columns of a poll, where a line break in a comment would hide the job.
+        argv = ["squeue", "--all", "--me", "--states=all", f"--Format={decode.layout(decode.COMMENT_COLUMNS)}"]
+        return decode.comments(await self._table(argv, "report on jobs"))
+
     async def _sacct(self, selection: Sequence[str]) -> list[Record]:
         files = ("StdOut", "StdErr") if await self._runner.release() >= "24.05" else ()
         columns = (*decode.PAST_COLUMNS[:-1], *files, decode.PAST_COLUMNS[-1])

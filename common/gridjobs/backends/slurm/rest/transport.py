@@ -144,6 +144,10 @@ class RestTransport(Transport):
     async def named(self, cluster: str) -> Collection[Record]:
         return await self._controller.named(await self.user())
 
+    async def comments(self) -> Mapping[str, str]:
+        jobs = (await self._client.slurm("GET", "/jobs", "list the jobs"))["jobs"]
+        return {str(decode.number(job.get("array_job_id")) or job["job_id"]): job.get("comment") or "" for job in jobs}
+
     async def _past(self, queries: Sequence[str]) -> list[Record]:
         async def ask(query: str) -> list[Record]:
             reply = await self._client.database(f"/jobs?{query}")
