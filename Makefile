@@ -19,12 +19,12 @@ demo: $(VENVS)/demo/.ready
 	@$(VENVS)/demo/bin/python example_dags/run_demo.py
 
 test: $(VENVS)/main/.ready $(VENVS)/prefect/.ready $(VENVS)/ai/.ready
+	$(MAIN)/python -m tests.support.servers
 	$(SIDE_BY_SIDE) $(addprefix suite-,$(SUITES))
 
 # Side by side, as each mostly waits for its servers. The newest Prefect cannot share an environment with Airflow.
 suite-engines:
-	$(MAIN)/pytest tests/airflow
-	$(VENVS)/prefect/bin/pytest tests/prefect
+	$(MAIN)/pytest tests/airflow; status=$$?; $(VENVS)/prefect/bin/pytest tests/prefect && exit $$status
 
 suite-older-airflows: $(VENVS)/main/.ready
 	$(MAKE) --no-print-directory --keep-going --jobs=1 $(addprefix airflow-,$(OLDER_AIRFLOWS))

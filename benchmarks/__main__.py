@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import chart, latency, project, quiet, throughput, triggerer
+from benchmarks import airflow_cost, chart, latency, project, quiet, throughput, triggerer
 from tests.support.common import ROOT
 
 SCENARIOS = (
@@ -15,6 +15,7 @@ SCENARIOS = (
     throughput.submit,
     throughput.output,
     triggerer.triggerer,
+    airflow_cost.airflow_cost,
     project.project,
 )
 

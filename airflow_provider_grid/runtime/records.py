@@ -10,7 +10,13 @@ from typing import Any
 from airflow_provider_grid.compat import database
 from airflow_provider_grid.compat.calls import off_loop
 from airflow_provider_grid.compat.database import TaskKey
-from airflow_provider_grid.compat.workers import CALLBACKS_SEE_THE_END, HAS_STATE_STORE, call_at_the_end, is_first_visit, is_made_by_hand
+from airflow_provider_grid.compat.workers import (
+    CALLBACKS_SEE_THE_END,
+    HAS_STATE_STORE,
+    call_at_the_end,
+    is_first_visit,
+    is_made_by_hand,
+)
 from airflow_provider_grid.runtime.task import ENDED
 from gridjobs.engine import digest
 from gridjobs.engine.running import Record, check_version

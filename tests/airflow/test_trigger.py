@@ -7,11 +7,12 @@ from datetime import UTC, datetime
 
 import pytest
 from airflow.sdk.exceptions import TaskDeferred
+from airflow.triggers.base import TriggerEvent
 
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.operators import GridJobOperator
 from airflow_provider_grid.sensors import GridCapacitySensor
-from airflow_provider_grid.triggers import GridJobTrigger, progress
+from airflow_provider_grid.triggers import GridCapacityTrigger, GridJobTrigger, progress
 from airflow_provider_grid.triggers.job import news_of
 from gridjobs import GridError, JobHandle, JobSpec, Pool
 from gridjobs.lifecycle.steps import News, Wait, Watched
@@ -61,6 +62,17 @@ async def test_a_newer_trigger_fails_its_task_and_not_the_triggerer():
         await fired(trigger)
 
 
+async def test_a_task_stays_deferred_for_the_shortest_deferral(monkeypatch):
+    pauses = []
+    monkeypatch.setenv("AIRFLOW__GRID__SHORTEST_DEFERRAL", "3600")
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds, sleep=asyncio.sleep: pauses.append(seconds) or sleep(0))
+    trigger = GridCapacityTrigger()
+    trigger.task_instance = context()["ti"]
+    monkeypatch.setattr(trigger, "wait", lambda: asyncio.to_thread(TriggerEvent, {"room": 1}))
+    assert await fired(trigger) == {"room": 1}
+    assert pauses == [pytest.approx(3600, abs=600)]
+
+
 def test_a_deferral_holds_plain_json_and_no_secret(monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_HUB", "the-hub-token")
     visit = context()
@@ -108,6 +120,27 @@ async def test_the_place_is_resumed_as_released_and_a_queue_of_saves_is_written_
     assert log == [str(number) for number in range(100)] * 10
     assert Notes.writes - before <= 11
     assert await journals[0].is_mine()
+
+
+async def test_a_short_wait_neither_reads_nor_writes_and_a_late_trigger_goes_on_from_the_xcom():
+    task, log = Notes(), Log()
+    start = progress.lay_out(task, {"line": 1})
+    before = Notes.writes
+    journal = progress.Journal(task, log, start)
+    await journal.claim()
+    journal.info("%s", "two")
+    await journal.save({"line": 2})
+    assert await journal.is_mine()
+    await journal.close()
+    journal.abandon()
+    assert (log, Notes.writes, await journal.load()) == (["two"], before, {"line": 2})
+
+    task["grid_progress"] = {"writer": "another", "place": {"line": 3}}
+    assert not await journal.is_mine()
+    late = progress.Journal(task, log, start | {"at": start["at"] - 60})
+    await late.claim()
+    late.abandon()
+    assert await late.load() == {"line": 3}
 
 
 async def test_a_trigger_that_is_ended_has_logged_nothing_past_its_saved_place():

@@ -328,3 +328,17 @@ def test_holds_and_deliveries_of_version_1_open_whole():
     entry = Declared("in/reads.txt", {"in/reads.txt": "ab12"})
     assert [entry_name("ID", entry, is_output=flag).text for flag in (False, True)] == stored["names"]
     assert os.path.basename(FOLDER) == "holds1"
+
+
+async def test_a_job_that_lands_while_its_inputs_meet_a_full_disk_is_adopted(fake, monkeypatch, tmp_path):
+    from gridjobs.testing.fake import FakeBackend
+
+    async def stage_in(backend, job):
+        await backend.submit(job)  # The request of a process that was killed.
+        raise gridjobs.Rejected("the disk is full")
+
+    monkeypatch.setattr(FakeBackend, "stage_in", stage_in)
+    (tmp_path / "reads").touch()
+    async with fake.connect() as cluster:
+        handle = await cluster.submit(gridjobs.JobSpec(command="true", inputs=[str(tmp_path / "reads")]), "key")
+    assert [job.id for job in fake.jobs] == [handle.id]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 
 import pytest
@@ -26,6 +27,12 @@ def script(stage=None, token=TOKEN, **fields):
     return job_script(Submission(spec=JobSpec(**fields), token=token, fingerprint="print"), stage)
 
 
+def _as_from_a_terminal():
+    """A test run that was started in the background has these ignored."""
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @pytest.fixture(params=["sh", "bash"])
 def start(request, tmp_path):
     def start(text, **env):
@@ -33,7 +40,7 @@ def start(request, tmp_path):
         path.write_text(text)
         env = {"PATH": os.defpath, "HOME": str(tmp_path), "TMPDIR": str(tmp_path), "ID": "1", **env}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.Popen([request.param, path], cwd=tmp_path, env=env, **pipes)
+        return subprocess.Popen([request.param, path], cwd=tmp_path, env=env, preexec_fn=_as_from_a_terminal, **pipes)
 
     return start
 

@@ -74,11 +74,14 @@ def test_a_function_that_cannot_travel_is_refused():
     def uses_global(x=None):
         return lock
 
+    def takes_one(value):
+        return value
+
     lock = threading.Lock()
     with pytest.raises(InvalidSpec, match="uses 'lock' from outside"):
         function_spec(uses_global)
     with pytest.raises(InvalidSpec, match="plain JSON"):
-        function_spec(json_module.loads, [object()])
+        function_spec(takes_one, [object()])
     with pytest.raises(InvalidSpec, match="defined with `def`"):
         function_spec(lambda: 1)
 

@@ -308,3 +308,14 @@ def test_a_name_in_braces_that_is_nearly_an_arguments_gives_a_warning(caplog):
 
     function_spec(work, ["liver"], fields={"outputs": ["{sampel}.txt", "{other}.txt", "{sample}.txt"]})
     assert caplog.messages == ["outputs: {sampel} names nothing, so it stays as it is; did you mean {sample}?"]
+
+
+def test_a_function_that_came_through_cloudpickle_still_has_its_source():
+    import cloudpickle
+
+    from gridjobs.shipping.functions import function_spec
+
+    def local(number):
+        return number + 1
+
+    assert function_spec(cloudpickle.loads(cloudpickle.dumps(local)), [1]) == function_spec(local, [1])

@@ -56,7 +56,7 @@ class Airflow:
     With a `broker`, the port of a Redis, the executor is Celery's.
     """
 
-    def __init__(self, home, dags, database, broker, release, **settings):
+    def __init__(self, home, dags, database, broker, release, preload=True, **settings):
         import psycopg2.extras
 
         self.home, self.release, self._port, self._broker = Path(home), release, free_port(), broker
@@ -72,7 +72,7 @@ class Airflow:
             shutil.copytree(folder, self.home / "dags", dirs_exist_ok=True)
         shutil.copytree(ROOT / "example_project", self.home / "example_project")
         (self.home / "config").mkdir()
-        (self.home / "config/airflow_local_settings.py").write_text(_LOCAL_SETTINGS)
+        (self.home / "config/airflow_local_settings.py").write_text(_LOCAL_SETTINGS * preload)
         (self.home / "webserver_config.py").write_text("AUTH_ROLE_PUBLIC = 'Admin'\nWTF_CSRF_ENABLED = False\n")
         self._settings = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "PYTEST"))},

@@ -1,6 +1,7 @@
 """Debian's PostgreSQL and Redis, each on a port and in a folder of its own."""
 
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -50,3 +51,8 @@ def redis():
             yield port
         finally:
             server.kill()
+
+
+# A package that adds a user replaces /etc/passwd, and so takes its accounts from every sshd of ours that runs.
+if __name__ == "__main__" and os.geteuid() == 0 and shutil.which("apt-get"):
+    apt_install("postgresql", "redis-server", "chromium", "openssh-server")

@@ -240,12 +240,25 @@ async def submit(session: Session, order: Order, patience: float | None = None) 
                     copy_in = partial(hold.copy_in, whole.spec) if hold else partial(backend.stage_in, whole)
                     await session.call(copy_in, patience=patience)
             except GridError as error:
-                raise _own_copy(error, maybe_done=False) from error.__cause__
+                if isinstance(error, Rejected):
+                    refs = await _landed_meanwhile(session, order, jobs, patience)
+                if not refs:
+                    raise _own_copy(error, maybe_done=False) from error.__cause__
         await _create_all(session, order, jobs, refs, patience)
         handle = JobHandle(backend.settings.backend_name, tuple(refs[job.token] for job in jobs))
         if hold:
             hold.handle = handle
     return handle
+
+
+async def _landed_meanwhile(
+    session: Session, order: Order, jobs: Sequence[Submission], patience: float | None
+) -> dict[str, JobRef]:
+    """Before we give up on a full disk: a process that was killed may have copied the files, and sent the job."""
+    with contextlib.suppress(Unavailable):
+        known = await _look_up(session, replace(order, maybe_sent=True), jobs, patience)
+        return {job.token: _adopt(session.backend, known[job.token], job, order) for job in jobs if job.token in known}
+    return {}
 
 
 @contextlib.asynccontextmanager

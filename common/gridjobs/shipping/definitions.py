@@ -57,10 +57,16 @@ def definition_of(value: Any, *, decorated: bool, near: str = "") -> Definition:
     return Definition(node.name, source, max(first + skipped - indented, 1), file)
 
 
+def file_of(function: Any) -> str:
+    """cloudpickle, by which Prefect and Dask hand a function to another process, keeps only its module's file name."""
+    file: str = function.__code__.co_filename
+    return function.__globals__.get("__file__", file) if file == "<dynamic-code>" else file
+
+
 def _function_lines(function: Any) -> tuple[str, list[str], int]:
-    file = function.__code__.co_filename
+    file = file_of(function)
     linecache.lazycache(file, function.__globals__)
-    lines, first = inspect.getsourcelines(function.__code__)
+    lines, first = inspect.getsourcelines(function.__code__.replace(co_filename=file))
     _check_unedited(function, "".join(linecache.getlines(file, function.__globals__)))
     return file, lines, first
 
@@ -80,7 +86,7 @@ def _check_unedited(function: Any, text: str) -> None:
     """After an edit, the lines at which a function began may be those of another with its name."""
     code, compiled = function.__code__, _compiled(text)
     if compiled and code.co_name.isidentifier() and (code.co_name, code.co_firstlineno) not in compiled:
-        raise InvalidSpec(f"{code.co_filename} has been edited since it was loaded, so {code.co_name}() is not found")
+        raise InvalidSpec(f"{file_of(function)} has been edited since it was loaded, so {code.co_name}() is not found")
 
 
 def _texts_of(cls: type, near: str) -> Iterator[tuple[str, list[str]]]:

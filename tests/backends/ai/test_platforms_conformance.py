@@ -1,11 +1,12 @@
 import pytest
 
 from gridjobs.testing.conformance import BackendConformance, Target
+from tests.support.origins import SaysItsOrigin
 
 pytestmark = pytest.mark.slow
 
 
-class TestHostedPlatforms(BackendConformance):
+class TestHostedPlatforms(SaysItsOrigin, BackendConformance):
     @pytest.fixture
     def target(self, site):
         return Target(

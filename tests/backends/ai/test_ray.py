@@ -12,6 +12,7 @@ from gridjobs.testing.conformance import BackendConformance, Target
 from tests.backends.ai.faults import UNSEALED, run_through, started_without_seal
 from tests.support.common import eventually
 from tests.support.docs import run_examples
+from tests.support.origins import SaysItsOrigin
 from tests.support.projects import write
 from tests.support.proxy import FaultProxy
 
@@ -24,7 +25,7 @@ def site(ray):
     return ray
 
 
-class TestConformance(BackendConformance):
+class TestConformance(SaysItsOrigin, BackendConformance):
     @pytest.fixture
     def target(self, ray):
         return Target(url=ray.url, settings=ray.settings, bad_credentials={"token": "another-token"}, timeout=WAIT)

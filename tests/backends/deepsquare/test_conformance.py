@@ -3,11 +3,12 @@ import secrets
 import pytest
 
 from gridjobs.testing.conformance import BackendConformance, Target
+from tests.support.origins import SaysItsOrigin
 
 pytestmark = pytest.mark.slow
 
 
-class TestDeepSquare(BackendConformance):
+class TestDeepSquare(SaysItsOrigin, BackendConformance):
     @pytest.fixture
     def target(self, customer):
         return Target(

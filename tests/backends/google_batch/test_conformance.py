@@ -4,11 +4,12 @@ import pytest
 
 from gridjobs.testing.conformance import BackendConformance, Target
 from tests.support.google_batch_standin import BatchStandIn
+from tests.support.origins import SaysItsOrigin
 
 pytestmark = pytest.mark.slow
 
 
-class TestStandIn(BackendConformance):
+class TestStandIn(SaysItsOrigin, BackendConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def target(cls):
@@ -17,7 +18,7 @@ class TestStandIn(BackendConformance):
 
 
 @pytest.mark.timeout(3600)
-class TestRealProject(BackendConformance):
+class TestRealProject(SaysItsOrigin, BackendConformance):
     """Starts some thirty small jobs, which cost money, under Google's default credentials."""
 
     __test__ = "GRIDJOBS_TEST_GOOGLE_BATCH" in os.environ

@@ -27,6 +27,8 @@ async def test_a_log_that_is_later_than_log_delay_is_waited_for_or_named(server,
     server.quirks.log_delay = 1
     async with connect() as cluster:
         status = await finish(cluster, job(f"echo hello; {ANSWER}", array=2))
+    # Lines show out of order, so a closing line does not vouch for those before it; only log_delay does.
+    async with connect(log_delay=1) as cluster:
         assert (status.result, await lines_of(cluster, status.handle)) == ([42, 42], ["[0] hello", "[1] hello"])
     server.quirks.log_delay = 3600
     async with connect(lost_after=0.2) as cluster:

@@ -1,6 +1,7 @@
 import pytest
 
 from gridjobs.testing.conformance import BackendConformance, Target
+from tests.support.origins import SaysItsOrigin
 
 
 @pytest.fixture(scope="module")
@@ -9,5 +10,5 @@ def target(tmp_path_factory):
     return Target(url=f"local://{folder}", settings={"workdir": str(folder), "poll_interval": 0.2})
 
 
-class TestLocal(BackendConformance):
+class TestLocal(SaysItsOrigin, BackendConformance):
     pass

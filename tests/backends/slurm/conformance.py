@@ -6,9 +6,10 @@ import os
 import pytest
 
 from gridjobs.testing.conformance import BackendConformance, Target
+from tests.support.origins import SaysItsOrigin
 
 
-class TestSlurm(BackendConformance):
+class TestSlurm(SaysItsOrigin, BackendConformance):
     @pytest.fixture
     def target(self):
         return Target(**json.loads(os.environ["SLURM_TEST_TARGET"]))

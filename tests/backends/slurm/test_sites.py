@@ -201,7 +201,9 @@ async def test_purged_jobs_and_their_keys_come_from_the_history(sites):
         async with route.connect(weight=2) as fresh:
             statuses = await asyncio.gather(*map(fresh.wait, handles))
             assert [status.state for status in statuses] == ["succeeded", "failed", "succeeded", "cancelled"]
-            assert statuses[1].exit_code == (None if route.is_rest and route.lab is sites("22-rest-root").lab else 3)
+            # That history has no exit codes, so the code is known only while the closing line is.
+            lacks_codes = route.is_rest and route.lab is sites("22-rest-root").lab
+            assert statuses[1].exit_code in ((3, None) if lacks_codes else (3,))
             assert await lines(fresh, handles[2]) == ["[1] fine", "[2] fine"]
             assert await lines(fresh, await fresh.attach(handles[0].id)) == ["fine"]
             assert await asyncio.gather(*(fresh.submit(s, f"{name}{n}") for n, s in enumerate(specs))) == handles

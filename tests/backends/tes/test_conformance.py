@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from gridjobs.testing.conformance import BackendConformance, Target
+from tests.support.origins import SaysItsOrigin
 from tests.support.tes_standin import FUNNEL, STRICT, TesStandIn
 
 pytestmark = pytest.mark.slow
@@ -11,7 +12,7 @@ NO_NODES = frozenset({"capacity"})
 
 
 @pytest.mark.usefixtures("quick_settling")
-class TestFunnelStandIn(BackendConformance):
+class TestFunnelStandIn(SaysItsOrigin, BackendConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def target(cls):
@@ -20,7 +21,7 @@ class TestFunnelStandIn(BackendConformance):
 
 
 @pytest.mark.usefixtures("quick_settling")
-class TestStrictStandIn(BackendConformance):
+class TestStrictStandIn(SaysItsOrigin, BackendConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def target(cls):
@@ -31,7 +32,7 @@ class TestStrictStandIn(BackendConformance):
             )
 
 
-class TestRealServer(BackendConformance):
+class TestRealServer(SaysItsOrigin, BackendConformance):
     __test__ = "GRIDJOBS_TEST_TES" in os.environ
 
     @pytest.fixture
