@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +13,17 @@ from typing import ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from airflow_provider_grid.compat.version import AIRFLOW
+from airflow_provider_grid.compat.version import AIRFLOW, HAS_TASK_SDK
 from gridjobs.engine.running import spawn
 
 P = ParamSpec("P")
 T = TypeVar("T")
 # There, the line to the supervisor takes one call at a time, and in a triggerer only from a thread of asgiref's.
 _IS_DELICATE = (3, 0) <= AIRFLOW < (3, 2)
+
+if not HAS_TASK_SDK and not logging.getLogger("httpx").level:
+    # As Airflow 3 has it. Otherwise each poll is a line in the task's log.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
 
 
 @functools.cache

@@ -283,6 +283,9 @@ class Execution:
                 with contextlib.suppress(Exception):
                     self._connect()
                 block_on(cancel_task(self._store, self._clusters, self._reporter))
+            if self._record:
+                # Airflow makes no callback for a task that a person has marked.
+                self._record.tidy()
         except Exception as trouble:
             self._operator.log.warning("Could not finish cleaning up: %s", trouble)
         finally:

@@ -69,7 +69,7 @@ class TaskRecord:
         if carried is not None:
             self._data, self._in_variable = json.loads(carried)
         if is_first_use and not HAS_STATE_STORE:
-            call_at_the_end(operator, self._forget)
+            call_at_the_end(operator, lambda _: self.tidy(has_ended=not CALLBACKS_SEE_THE_END))
 
     def to_carry(self) -> str | None:
         text = json.dumps([self._data, self._in_variable])
@@ -110,13 +110,12 @@ class TaskRecord:
             database.delete_variable(variable_of(self._task))
             self._in_variable = False
 
-    def _forget(self, context: Any) -> None:
-        if not self._in_variable:
+    def tidy(self, *, has_ended: bool = False) -> None:
+        """Delete the Variable if the task has ended, as its state says unless the caller knows."""
+        if not self._in_variable or HAS_STATE_STORE or not (has_ended or database.state_of(self._task) in ENDED):
             return
         if self._data and Record.from_dict(self._data).has_live_jobs:
             _forget_later(self._task)
-        elif CALLBACKS_SEE_THE_END:
-            # A task that is cleared while it runs gets here too.
-            forget_if_ended(self._task)
         else:
             database.delete_variable(variable_of(self._task))
+        self._in_variable = False

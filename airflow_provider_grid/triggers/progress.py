@@ -12,7 +12,7 @@ from airflow.providers.common.compat.sdk import conf
 
 from airflow_provider_grid.compat.calls import off_loop
 from airflow_provider_grid.runtime.task import TaskView
-from gridjobs.engine.running import spawn
+from gridjobs.engine.running import finish, spawn
 
 KEY = "grid_progress"
 # All of a triggerer's writes take turns, with this rest after each, which bounds its load on Airflow's database.
@@ -136,6 +136,8 @@ class Journal:
         await asyncio.sleep(self._quiet_until - time.monotonic())
         written = True
         while self._unsaved and written:
+            async with self._writing:
+                pass  # A flood of this task's lines must not hold up the others' turns.
             async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
                 written = await self._write()
                 await asyncio.sleep(_REST_SECONDS)
@@ -148,15 +150,15 @@ class Journal:
             lines, self._lines = self._lines[: self._lines_before_place], self._lines[self._lines_before_place :]
             self._lines_before_place, self._unsaved = 0, False
             try:
-                await off_loop(self._log_and_note, lines, self._place)
+                await finish(self._log_and_note(lines, self._place))
             except Exception as error:
                 self._unsaved = True
                 self.warning("Could not save the place in the output, so lines may be repeated: %s", error)
                 return False
             return True
 
-    def _log_and_note(self, lines: list[str], place: dict[str, Any] | None) -> None:
-        for line in lines:
-            self._log.info("%s", line)
+    async def _log_and_note(self, lines: list[str], place: dict[str, Any] | None) -> None:
+        if lines:
+            await asyncio.to_thread(lambda: [self._log.info("%s", line) for line in lines])
         if self._task and self._is_noted:
-            self._task.set_note(KEY, {"writer": self._me, "place": place})
+            await off_loop(self._task.set_note, KEY, {"writer": self._me, "place": place})

@@ -134,7 +134,8 @@ def start_all(names, airflow, slurm):
         concurrent.futures.wait([futures[other] for other in futures if _registered[other][0] < _registered[name][0]])
         try:
             with contextlib.ExitStack() as stack:
-                future.set_result(_registered[name][1](Scene(airflow, slurm, stack)))
+                _registered[name][1](Scene(airflow, slurm, stack))
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

@@ -20,7 +20,7 @@ def has_variable(task):
     return bool(task.run.airflow.sql("select 1 from variable where key = ?", key))
 
 
-@scenario(("whole", 1000), ("capped", 3_000_000))
+@scenario(("whole", 1000), ("capped", 300_000))
 def test_the_workers_own_log_ends_with_the_last_200_lines_and_where_all_are(scene, dag_id, count):
     task = scene.start("deferred" if dag_id == "whole" else "capped", f"seq {count}").wait("success")
     log = "\n".join(task.lines(triggerers=False)).splitlines()

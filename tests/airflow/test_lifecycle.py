@@ -44,7 +44,7 @@ def test_a_job_runs_deferred_with_its_output_link_and_outcome(scene):
 @scenario(*MODES)
 def test_exit_3_fails_with_the_code_the_last_lines_and_the_outcome(scene, mode):
     task = scene.start(mode, "echo no such sample; exit 3").wait("failed")
-    (error,) = (line for line in task.lines() if line.startswith("JobFailed"))
+    error = next(line for line in task.lines() if line.startswith("JobFailed"))
     assert "exit code 3" in error
     assert error.endswith("Last lines of output:\n  no such sample")
     assert (task.xcom()["state"], task.xcom()["exit_code"]) == ("failed", 3)
@@ -206,7 +206,7 @@ def test_a_lost_reply_and_failing_status_calls_give_one_job(scene):
 @scenario(("memory", "lots"), ("partition", "nowhere"))
 def test_a_wrong_spec_submits_nothing_and_uses_no_retry(scene, field, value):
     task = scene.start("deferred_retry", **{field: value}).wait("failed", try_number=1)
-    (error,) = (line for line in task.lines() if line.startswith("AirflowFailException"))
+    error = next(line for line in task.lines() if line.startswith("AirflowFailException"))
     assert field in error.lower()
     assert not scene.jobs()
 

@@ -1,8 +1,12 @@
 """Deferred sensors and the API's view of connections, under a real Airflow."""
 
+import time
+
 import pytest
 
 from tests.airflow.scenarios import scenario
+from tests.support.airflow import PATIENCE
+from tests.support.common import eventually
 
 
 @pytest.mark.long_on_airflow
@@ -10,8 +14,10 @@ from tests.airflow.scenarios import scenario
 def test_a_sensor_follows_a_job_started_elsewhere_and_a_mark_leaves_it_alone(scene):
     job_id = scene.sbatch()
     marked, kept = (scene.start("sense_job", job_id=job_id) for _ in range(2))
-    marked.wait("deferred").wait_for_line("begun").mark("failed")
-    marked.wait_for_line(" completed")
+    trigger_id = marked.wait("deferred").wait_for_line("begun").row["trigger_id"]
+    marked.mark("failed")
+    eventually(lambda: not scene.airflow.sql("select 1 from trigger where id = ?", trigger_id), PATIENCE, 1)
+    time.sleep(10)  # For a cancel that must not come.
     kept.wait("deferred")
     scene.open_gate()
     assert kept.wait("success").xcom()["state"] == "succeeded"

@@ -252,7 +252,7 @@ async def test_the_log_gets_only_so_much_output(task, fake, log):
     await until(lambda: "passed log_limit (1K)" in log)
     fake.jobs[0].become(output="more\n")
     assert (await wait).outcome.state == "succeeded"
-    assert "more" not in log.lines
+    assert (log.lines.count("x"), "more" in log.lines) == (512, False)
 
 
 async def test_a_wait_picks_up_renewed_credentials(task, fake, log, monkeypatch):

@@ -112,6 +112,11 @@ class Task:
         return json.loads(bytes(value)) if isinstance(value, memoryview) else value
 
     def clear(self):
+        if self.run.airflow.is_2 and self.row["state"] == "running":
+            # Its REST API says that it has cleared a running task, and stores nothing.
+            date = self.run.rows("dag_run")[0]["execution_date"].isoformat()
+            self.run.airflow.cli("tasks", "clear", self.run.dag_id, "-t", self.task_id, "-s", date, "-e", date, "--yes")
+            return
         body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run.run_id, "task_ids": [self.task_id]}
         self.run.airflow.call("POST", f"dags/{self.run.dag_id}/clearTaskInstances", body)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -209,10 +210,14 @@ class _Watching:
 
     async def _show(self, job: Watched, lines: list[str], limit: int) -> None:
         """Log a batch and save the place after it. Being cancelled between the two would repeat lines."""
+        excess = sum(position.size for position in self._progress.positions.values()) - limit
+        # One batch may be a hundred thousand lines.
+        dropped = itertools.accumulate((len(line) + 1 for line in reversed(lines)), initial=0)
+        lines = lines[: len(lines) - next((n for n, size in enumerate(dropped) if size >= excess), len(lines))]
         for start in range(0, len(lines), 200):
             self._reporter.output([job.prefix + line for line in lines[start : start + 200]])
             await asyncio.sleep(0)
-        if sum(position.size for position in self._progress.positions.values()) > limit:
+        if excess > 0:
             self._progress.capped = True
             self._reporter.warning(
                 f"No more output is copied here, as it has passed log_limit ({Size(limit).rounded}). "
