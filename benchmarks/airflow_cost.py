@@ -62,6 +62,7 @@ def airflow_cost() -> Iterator[Row]:
         ssh = {"conn_type": "ssh", "host": "127.0.0.1", "port": place.ssh.port, "login": "root"}
         ssh["extra"] = {"key_file": str(place.ssh.key_file), "allow_agent": False}
         variables = {"AIRFLOW_CONN_SLURM": connection_json(url, **settings), "AIRFLOW_CONN_SSH": json.dumps(ssh)}
+        variables["AIRFLOW__GRID__SHORTEST_DEFERRAL"] = "5"
         with airflow_stack([dags], preload=False, AIRFLOW__CORE__PARALLELISM="4", **variables) as airflow:
             ours, theirs = (_cost(place, airflow, name) for name in _TASKS)
     yield compared("worker CPU of a deferred task", ours[0], "SSHOperator", theirs[0], 2.5, "s")

@@ -198,8 +198,6 @@ class Execution:
             self._reporter,
             detach=detach,
         )
-        for status in news.statuses.values() if news else ():
-            self._reporter.url = status.url or self._reporter.url
         return block_on(run.advance(news) if self._defers else drive(run, should_cancel=_never))
 
     def _connect(self) -> None:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from airflow.providers.common.compat.sdk import Asset
 
-from gridjobs import GridError, JobSpec, Outcome
+from gridjobs import GridError, JobSpec, JobStatus, Outcome, Usage
 from gridjobs.engine import by_row
 
 _MOST_RESULT_BYTES = 16 * 1024
@@ -47,6 +47,15 @@ def _dataset(place: str) -> Any:
     return Dataset(namespace=f"{url.scheme}://{url.netloc.rpartition('@')[2]}", name=url.path.strip("/") or "/")
 
 
+def _usage(job: JobStatus) -> dict[str, Any]:
+    """Of an array, the CPU time is that of all its elements, and the rest the largest element's."""
+    parts = [item.usage for item in (job.elements or {}).values() if item.usage] or [job.usage or Usage()]
+    known = {
+        name: [v for part in parts if (v := getattr(part, name)) is not None] for name in Usage.__dataclass_fields__
+    }
+    return {name: (sum if name == "cpu_seconds" else max)(values) for name, values in known.items() if values}
+
+
 def _facet(outcome: Outcome, clusters: Mapping[str, str]) -> Any:
     import attrs
     from airflow.providers.common.compat.openlineage.facet import RunFacet
@@ -60,7 +69,7 @@ def _facet(outcome: Outcome, clusters: Mapping[str, str]) -> Any:
             "exit_code": job.exit_code,
             "queued_seconds": job.queued_seconds,
             "run_seconds": job.run_seconds,
-            "usage": dataclasses.asdict(job.usage) if job.usage else None,
+            "usage": _usage(job),
         }
         for job in outcome.jobs[-_MOST_LISTED:]
     ]

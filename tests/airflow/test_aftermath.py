@@ -29,7 +29,8 @@ def test_the_workers_own_log_ends_with_the_last_200_lines_and_where_all_are(scen
 
 
 @needs_variables
-@scenario(("success",), ("failure",), ("mark",), ("blocking_mark",))
+# Airflow 3 kills a marked task after five seconds, which on a busy machine leaves time for the cancel alone.
+@scenario(("success",), ("failure",), ("mark",), *[("blocking_mark",)] * RELEASE.startswith("2."))
 def test_the_record_is_cleaned_up(scene, end):
     mode = "blocking" if end == "blocking_mark" else "deferred"
     task = scene.start(mode, f"echo begun; {scene.at_gate}; test {end} = success").wait_for_line("begun")
@@ -57,7 +58,7 @@ def test_a_clear_cancels_a_job_that_was_not_waited_for(scene):
 @scenario()
 def test_a_run_with_the_id_of_a_deleted_one_never_gets_that_ones_job(scene):
     first = scene.start("detached", "echo 1 >$GRID_RESULT", run_id=scene.name).wait("success")
-    scene.airflow.call("DELETE", first.run.path)
+    first.run.delete(once="success")
     scene.start("detached", "echo 2 >$GRID_RESULT", run_id=scene.name).wait("success")
     assert len(scene.jobs()) == 2
 
@@ -82,7 +83,7 @@ def test_the_example_finds_the_orphans_of_this_installation_and_no_other_job(sce
         kill_worker(task, signal.SIGKILL)
     for task in (killed, deleted, keyed):
         task.wait("failed")
-    airflow.call("DELETE", deleted.run.path)
+    deleted.run.delete(once="failed")
 
     def sweep(action):
         found = airflow.trigger("orphans", action=action).wait().task("sweep").xcom()

@@ -40,6 +40,11 @@ def test_the_rendered_view_shows_the_script_that_ran(scene):
 @scenario()
 def test_a_watcher_starts_a_dag_once_for_each_matching_job_that_succeeds(scene):
     airflow = scene.airflow
+    # Airflow starts a watcher when it parses the DAG again, once the asset is active.
+    eventually(lambda: airflow.sql("select 1 from asset_active where name = 'sequenced'"), PATIENCE, 1)
+    airflow.cli("dags", "reserialize")
+    if airflow.has_queues:
+        airflow.start("triggerer.watchers", queue="")
     eventually(lambda: airflow.sql("select 1 from variable where key like 'gridjobs_watch_%'"), PATIENCE, 1)
 
     def submit(name, line):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.airflow.scenarios import LATER, kill_worker, scenario
-from tests.support.airflow import NEWEST, PATIENCE
+from tests.support.airflow import NEWEST, PATIENCE, RELEASE
 from tests.support.common import eventually
 from tests.support.proxy import FaultProxy
 
@@ -60,7 +60,8 @@ def test_a_mark_cancels_the_job(scene, mode, act):
 
 
 @pytest.mark.every_airflow
-@scenario(*MODES)
+# Airflow 3.0 does not start a task again that was cleared on its worker.
+@scenario(*MODES[: 1 if RELEASE == "3.0" else 2])
 def test_a_clear_cancels_the_job_and_starts_one_more(scene, mode):
     task = waiting(scene, mode)
     task.clear()
@@ -144,6 +145,7 @@ class KillsTheWorker(FaultProxy):
         return None
 
 
+@pytest.mark.skipif(RELEASE == "3.0", reason="Airflow 3.0 does not retry a task that was killed")
 @pytest.mark.every_airflow
 @scenario(("before",), ("during",), ("after",))
 def test_a_worker_killed_around_the_submit_gives_one_job_and_defers_again(scene, moment):

@@ -23,11 +23,15 @@ NEWEST = "3.3"
 RELEASE = os.environ.get("GRIDJOBS_TEST_AIRFLOW", NEWEST)
 # Tasks are forked from a process that has read this, which spares each of hundreds of them a second of imports.
 _LOCAL_SETTINGS = """
+import os
 import sys
 
 if {"scheduler", "worker"} & set(sys.argv):
     import gridjobs.backends.slurm.backend
     import gridjobs.engine.running
+
+    # The scheduler shares its part of the CPU with all the tasks.
+    os.register_at_fork(after_in_child=lambda: os.nice(3))
 """
 
 
@@ -94,6 +98,7 @@ class Airflow:
             "AIRFLOW__SCHEDULER__SCHEDULE_AFTER_TASK_EXECUTION": "False",
             "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
             # A slow machine must not pass for a broken one.
+            "AIRFLOW__GRID__SHORTEST_DEFERRAL": "30",
             "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "300",
             "AIRFLOW__DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "300",
             "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",
@@ -149,6 +154,9 @@ class Airflow:
         for name in self._commands:
             self.start(name)
         eventually(self._healthy, PATIENCE, 1, "Airflow to start")
+        if not self.is_2:
+            token = self.call("GET", f"{self.url}/auth/token")["access_token"]
+            self._client.headers["Authorization"] = f"Bearer {token}"
 
     def upgrade(self):
         """Do as Airflow's manual says: stop it, install the newest, migrate the database, and start it."""
@@ -160,6 +168,7 @@ class Airflow:
             line.partition("=")[2].strip() for line in config if line.startswith("fernet_key")
         )
         (self.home / "airflow.cfg").unlink()
+        self._client.headers.pop("Authorization", None)
         self.up()
 
     def _healthy(self):
@@ -175,7 +184,7 @@ class Airflow:
 
     def start(self, name, queue="default"):
         """Start a component. `triggerer.2` is a second triggerer; with `has_queues`, each serves one queue."""
-        words = self._commands[name.partition(".")[0]].format(queue=queue).split()
+        words = self._commands[name.partition(".")[0]].format(queue=queue).removesuffix("--queues ").split()
         with (self.home / f"{name}.out").open("a") as log:
             self.processes[name] = subprocess.Popen(
                 [self._python, "-m", "airflow", *words],

@@ -54,6 +54,9 @@ class DagRun:
     def mark(self, state):
         self.airflow.call("PATCH", self.path, {"state": state})
 
+    def delete(self, once):
+        self.airflow.call("DELETE", self.wait(once).path)
+
 
 class Task:
     def __init__(self, run, task_id, map_index):
@@ -112,6 +115,9 @@ class Task:
         return json.loads(bytes(value)) if isinstance(value, memoryview) else value
 
     def clear(self):
+        if self.row["state"] == "success":
+            # Or the scheduler, which has just seen the success, ends the run after the clear.
+            self.run.wait()
         if self.run.airflow.is_2 and self.row["state"] == "running":
             # Its REST API says that it has cleared a running task, and stores nothing.
             date = self.run.rows("dag_run")[0]["execution_date"].isoformat()
