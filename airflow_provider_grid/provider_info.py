@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from importlib.metadata import version
 from typing import Any
 
 from airflow_provider_grid.connections.forms import connection_types
+
+# A process with another id has been forked from the one that started Airflow.
+FIRST_PROCESS = os.getpid()
 
 
 def _option(kind: str, default: str, description: str) -> dict[str, Any]:

@@ -60,10 +60,10 @@ def airflow_cost() -> Iterator[Row]:
             Path(dags, f"{name}.py").write_text(_DAG % (imports, name, TASKS, TASKS, task))
         url, settings = place.routes["SSH"]
         ssh = {"conn_type": "ssh", "host": "127.0.0.1", "port": place.ssh.port, "login": "root"}
-        ssh["extra"] = {"key_file": str(place.ssh.key_file), "allow_agent": False}
+        ssh["extra"] = {"key_file": str(place.ssh.key_file), "allow_agent": False, "host_key": place.ssh.host_key}
         variables = {"AIRFLOW_CONN_SLURM": connection_json(url, **settings), "AIRFLOW_CONN_SSH": json.dumps(ssh)}
         variables["AIRFLOW__GRID__SHORTEST_DEFERRAL"] = "5"
-        with airflow_stack([dags], preload=False, AIRFLOW__CORE__PARALLELISM="4", **variables) as airflow:
+        with airflow_stack([dags], AIRFLOW__CORE__PARALLELISM="4", **variables) as airflow:
             ours, theirs = (_cost(place, airflow, name) for name in _TASKS)
     yield compared("worker CPU of a deferred task", ours[0], "SSHOperator", theirs[0], 2.5, "s")
     for index, (what, most) in enumerate([("calls to the execution API", 14), ("SSH sessions", 3)], 1):

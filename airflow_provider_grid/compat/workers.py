@@ -11,8 +11,6 @@ from airflow_provider_grid.compat.operators import is_resumed
 from airflow_provider_grid.compat.version import AIRFLOW, HAS_TASK_SDK
 
 HAS_STATE_STORE = AIRFLOW >= (3, 3)
-# Airflow 2 stores a task's end after its callbacks, and starts no new try before the old one's process has ended.
-CALLBACKS_SEE_THE_END = HAS_TASK_SDK
 
 
 def running_task(context: Mapping[str, Any]) -> Any:
@@ -58,11 +56,18 @@ def policy_forbids_retry(operator: Any, error: BaseException, ti: Any, context: 
     return decision.action is RetryAction.FAIL
 
 
-def call_at_the_end(operator: Any, callback: Callable[[Any], None]) -> None:
-    """Have the running copy of an operator call back once no retry can follow, after the user's own callbacks."""
-    for name in ("on_success_callback", "on_failure_callback", "on_skipped_callback"):
-        own = getattr(operator, name) or []
-        setattr(operator, name, [*(own if isinstance(own, list | tuple) else [own]), callback])
+def call_at_the_end(operator: Any, callback: Callable[[bool], None]) -> None:
+    """Have the running copy of an operator call back once no retry can follow, after the user's own callbacks.
+
+    The argument says whether Airflow may store the task's end only afterwards.
+    """
+    for end in ("success", "failure", "skipped"):
+        own = getattr(operator, f"on_{end}_callback") or []
+
+        def ours(context: Any, is_early: bool = end != "success" or not HAS_TASK_SDK) -> None:
+            callback(is_early)
+
+        setattr(operator, f"on_{end}_callback", [*(own if isinstance(own, list | tuple) else [own]), ours])
 
 
 def base_url() -> str:

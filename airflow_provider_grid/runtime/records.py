@@ -11,7 +11,6 @@ from airflow_provider_grid.compat import database
 from airflow_provider_grid.compat.calls import off_loop
 from airflow_provider_grid.compat.database import TaskKey
 from airflow_provider_grid.compat.workers import (
-    CALLBACKS_SEE_THE_END,
     HAS_STATE_STORE,
     call_at_the_end,
     is_first_visit,
@@ -69,7 +68,7 @@ class TaskRecord:
         if carried is not None:
             self._data, self._in_variable = json.loads(carried)
         if is_first_use and not HAS_STATE_STORE:
-            call_at_the_end(operator, lambda _: self.tidy(has_ended=not CALLBACKS_SEE_THE_END))
+            call_at_the_end(operator, self.tidy)
 
     def to_carry(self) -> str | None:
         text = json.dumps([self._data, self._in_variable])
@@ -110,9 +109,11 @@ class TaskRecord:
             database.delete_variable(variable_of(self._task))
             self._in_variable = False
 
-    def tidy(self, *, has_ended: bool = False) -> None:
-        """Delete the Variable if the task has ended, as its state says unless the caller knows."""
-        if not self._in_variable or HAS_STATE_STORE or not (has_ended or database.state_of(self._task) in ENDED):
+    def tidy(self, is_ending: bool = False) -> None:
+        """Delete the Variable if the task has ended or, with `is_ending`, will: unless a person has cleared it."""
+        if HAS_STATE_STORE or not self._in_variable:
+            return
+        if (state := database.state_of(self._task)) not in ENDED and not (is_ending and state == "running"):
             return
         if self._data and Record.from_dict(self._data).has_live_jobs:
             _forget_later(self._task)

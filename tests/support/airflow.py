@@ -21,16 +21,12 @@ from tests.support.servers import postgres, redis
 
 NEWEST = "3.3"
 RELEASE = os.environ.get("GRIDJOBS_TEST_AIRFLOW", NEWEST)
-# Tasks are forked from a process that has read this, which spares each of hundreds of them a second of imports.
+# Linux shares the CPU by session, and the scheduler shares its part with all the tasks.
 _LOCAL_SETTINGS = """
 import os
 import sys
 
 if {"scheduler", "worker"} & set(sys.argv):
-    import gridjobs.backends.slurm.backend
-    import gridjobs.engine.running
-
-    # The scheduler shares its part of the CPU with all the tasks.
     os.register_at_fork(after_in_child=lambda: os.nice(3))
 """
 
@@ -60,7 +56,7 @@ class Airflow:
     With a `broker`, the port of a Redis, the executor is Celery's.
     """
 
-    def __init__(self, home, dags, database, broker, release, preload=True, **settings):
+    def __init__(self, home, dags, database, broker, release, **settings):
         import psycopg2.extras
 
         self.home, self.release, self._port, self._broker = Path(home), release, free_port(), broker
@@ -76,7 +72,7 @@ class Airflow:
             shutil.copytree(folder, self.home / "dags", dirs_exist_ok=True)
         shutil.copytree(ROOT / "example_project", self.home / "example_project")
         (self.home / "config").mkdir()
-        (self.home / "config/airflow_local_settings.py").write_text(_LOCAL_SETTINGS * preload)
+        (self.home / "config/airflow_local_settings.py").write_text(_LOCAL_SETTINGS)
         (self.home / "webserver_config.py").write_text("AUTH_ROLE_PUBLIC = 'Admin'\nWTF_CSRF_ENABLED = False\n")
         self._settings = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "PYTEST"))},

@@ -1,5 +1,8 @@
 """The inner names with which an engine carries out a task."""
 
+import contextlib
+import importlib
+
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.output import last_lines_of
 from gridjobs.client.submitter import resolve
@@ -27,3 +30,10 @@ from gridjobs.lifecycle.wording import happened, usage_summary
 from gridjobs.placement.planner import specs_by_cluster
 from gridjobs.transport.hosts.notes import share_notes_on_hosts
 from gridjobs.transport.hosts.settings import SshAddress
+
+
+def load_ahead() -> None:
+    """For a process that forks a child for each step: import what is light enough to keep, and most tasks need."""
+    for name in ("gridjobs.families.batch.backend", "gridjobs.transport.hosts.ssh"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)

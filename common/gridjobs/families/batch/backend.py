@@ -80,7 +80,7 @@ class BatchBackend(Backend[S]):
             request = replace(request, script=seal.passing_over_claims(request.script, stale))
         elif job.looked_at and (twin := await self._lookup.open_key(job, self._files())):
             return twin
-        await self._preparer.make_folders(request)
+        request = await self._preparer.make_folders(request)
         try:
             job_id, cluster = await self.send(request, job)
         except GridError as error:

@@ -13,6 +13,7 @@ from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavaila
 from gridjobs.transport.hosts import Completed, Host, notes
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_NO_FOLDER = 97
 _READ_SECRETS = 'nl="\n"; IFS= read -r line && eval "$line" && exec "$@"'
 
 
@@ -108,19 +109,35 @@ class Runner:
         raise Unavailable(str(failure(suite, failures[0], f"run {suite.probe[0]}")))
 
     async def run(
-        self, argv: Sequence[str], *, stdin: str = "", secrets: Mapping[str, str] | None = None, timeout: float = 90
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: str = "",
+        secrets: Mapping[str, str] | None = None,
+        timeout: float = 90,
+        folders: Sequence[str] = (),
     ) -> Completed:
-        """`secrets` become variables of the command by way of its input, so that no argument list shows them."""
+        """`secrets` become variables of the command by way of its input, so that no argument list shows them.
+
+        `folders` are made first.
+        """
         prefix, login = await self._found()
         words = [*prefix, posixpath.join(self._folder, argv[0]), *argv[1:]]
         text, is_recalled = stdin, self._is_recalled
         if secrets:
             pairs = (quote(f"{name}={value}").replace("\n", "'\"$nl\"'") for name, value in secrets.items())
             words, text = ["/bin/sh", "-c", _READ_SECRETS, "sh", *words], f"export {' '.join(pairs)}\n{stdin}"
+        if folders:
+            making = f'(umask o-w && mkdir -p {" ".join(map(quote, folders))}) || exit {_NO_FOLDER}; exec "$@"'
+            words = ["/bin/sh", "-c", making, "sh", *words]
         done = await self._host.run(words, stdin=text.encode(), timeout=timeout, login=login)
+        if folders and done.code == _NO_FOLDER and "mkdir:" in done.err:
+            for folder in folders:
+                await self._host.mkdir(folder)  # For its error, which names the cause.
+            return await self.run(argv, stdin=stdin, secrets=secrets, timeout=timeout)
         if is_recalled and done.code in (126, 127) and not done.out:
             # The site has changed since the note, and the command never ran.
             notes.note(self._subject, None)
             self._way, self._is_recalled = None, False
-            return await self.run(argv, stdin=stdin, secrets=secrets, timeout=timeout)
+            return await self.run(argv, stdin=stdin, secrets=secrets, timeout=timeout, folders=folders)
         return done

@@ -121,14 +121,17 @@ class Preparer:
         except ValueError as error:
             raise InvalidSpec(f"script_path: {path} {error}") from None
 
-    async def make_folders(self, request: Request) -> None:
+    async def make_folders(self, request: Request) -> Request:
         """A scheduler would run the job in /tmp, or fail it without a word."""
+        if self._scheduler.makes_folders and self._host and await self._host.saves_by_joining():
+            return replace(request, unmade=request.folders)
         for folder in request.folders if self.makes_folders else ():
             if self._host and time.monotonic() - self._made.get(folder, -_FOLDER_MEMORY) >= _FOLDER_MEMORY:
                 await self._host.mkdir(folder)
                 now = time.monotonic()
                 self._made = {path: at for path, at in self._made.items() if now - at < _FOLDER_MEMORY}
                 self._made[folder] = now
+        return request
 
 
 def _is_input(spec: JobSpec, path: str) -> bool:

@@ -47,6 +47,8 @@ class Request:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     data: Mapping[str, str] = field(default_factory=dict)
     folders: tuple[str, ...] = ()
+    # Folders that are left for the submit's own command to make.
+    unmade: tuple[str, ...] = ()
     # Of an array that the core does not know of, as it stands in the header of a script on the cluster.
     indices: tuple[int, ...] = ()
 

@@ -55,6 +55,8 @@ class Scheduler(ABC, Generic[S, R, Q]):
     id_pattern = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*")
     by_commands = True
     """It is reached by its commands on the host that has the files, and not by a web API."""
+    makes_folders = False
+    """Its `submit` passes `Request.unmade` on to `Runner.run`."""
     poll_interval = 10.0
     """Seconds between status calls when nothing else tells of a change."""
     scan_seconds = 6 * 86400.0

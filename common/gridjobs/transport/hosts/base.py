@@ -68,6 +68,10 @@ class Host(ABC):
     identity: str = ""
     """Tells one login from another in `notes`. Empty where finding out costs too little to take notes."""
 
+    async def saves_by_joining(self) -> bool:
+        """Say whether a folder is better made by the next command's own shell line than by `mkdir`."""
+        return False
+
     @abstractmethod
     async def run(
         self, argv: Sequence[str], *, stdin: bytes = b"", timeout: float = TIMEOUT, login: bool = False

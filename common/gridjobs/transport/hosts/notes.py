@@ -22,6 +22,10 @@ def share_notes_on_hosts() -> None:
     _folder = platformdirs.user_cache_path("gridjobs") / "hosts1"
 
 
+def is_short_lived() -> bool:
+    return _folder is not None
+
+
 def recall(subject: str) -> Any:
     with contextlib.suppress(OSError, ValueError):
         if _folder and 0 <= time.time() - (path := _folder / digest(subject, 24)).stat().st_mtime < _KEPT_SECONDS:

@@ -11,6 +11,7 @@ from typing import cast
 
 from gridjobs.concurrency import spawn
 from gridjobs.model.errors import Unavailable
+from gridjobs.transport.hosts import notes
 from gridjobs.transport.hosts.dial import asyncssh, dial
 from gridjobs.transport.hosts.framing import Sink
 from gridjobs.transport.hosts.process import exchange
@@ -137,6 +138,10 @@ class SshHost(SftpHost):
             process.close()
         code = process.returncode
         return (128 - code if code is not None and code < 0 else code), errors
+
+    async def saves_by_joining(self) -> bool:
+        """SFTP would be one more session, for that folder alone."""
+        return notes.is_short_lived() and not (self._link and self._link.sftp) and bool((await self._look()).home)
 
     async def _start_sftp(self, link: _Link, login: Login) -> asyncssh.SFTPClient | None:
         try:

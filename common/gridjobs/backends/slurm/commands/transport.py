@@ -53,6 +53,7 @@ def _sbatch_line(request: Request) -> list[str]:
 
 class CommandTransport(Transport):
     actions = frozenset({"hold", "release", "suspend", "resume", "requeue", "signal", "history", "capacity"})
+    makes_folders = True
 
     def __init__(self, settings: SlurmSettings, host: Host) -> None:
         super().__init__(settings, settings.max_array_size)
@@ -79,7 +80,11 @@ class CommandTransport(Transport):
 
     async def submit(self, request: Request) -> tuple[str, str]:
         done = await self._runner.run(
-            _sbatch_line(request), stdin=request.script, secrets=request.secrets, timeout=_SBATCH_SECONDS
+            _sbatch_line(request),
+            stdin=request.script,
+            secrets=request.secrets,
+            timeout=_SBATCH_SECONDS,
+            folders=request.unmade,
         )
         out = plain(done.out)
         # A site's wrapper may add --parsable, but a bare number may also be its banner's: then we look the job up.

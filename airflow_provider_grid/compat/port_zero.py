@@ -10,8 +10,6 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from airflow.providers.common.compat.sdk import AirflowPlugin
-
 from airflow_provider_grid.compat.version import AIRFLOW
 from airflow_provider_grid.connections.forms import connection_types
 
@@ -39,6 +37,4 @@ class _Middleware:
         await self._app(scope, mended if is_test else receive, send)
 
 
-class GridPlugin(AirflowPlugin):
-    name = "gridjobs"
-    fastapi_root_middlewares = [{"name": "gridjobs", "middleware": _Middleware}] if AIRFLOW >= (3, 3) else []
+MIDDLEWARES = [{"name": "gridjobs", "middleware": _Middleware}] if AIRFLOW >= (3, 3) else []
