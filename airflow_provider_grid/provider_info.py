@@ -24,7 +24,7 @@ _OPTIONS = {
         "boolean", "False", "Workers and triggerer share one machine, so local:// jobs may defer under any executor."
     ),
     "shortest_deferral": _option(
-        "float", "5", "Seconds that a task stays deferred at least, so that its executor has reported by then."
+        "float", "15", "Seconds that a task stays deferred at least, so that its executor has reported by then."
     ),
 }
 

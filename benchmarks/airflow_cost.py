@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from airflow_provider_grid.provider_info import get_provider_info
 from benchmarks.site import Row, Site, compared, site
 from tests.support.airflow import airflow_stack, connection_json
 
@@ -62,7 +63,9 @@ def airflow_cost() -> Iterator[Row]:
         ssh = {"conn_type": "ssh", "host": "127.0.0.1", "port": place.ssh.port, "login": "root"}
         ssh["extra"] = {"key_file": str(place.ssh.key_file), "allow_agent": False, "host_key": place.ssh.host_key}
         variables = {"AIRFLOW_CONN_SLURM": connection_json(url, **settings), "AIRFLOW_CONN_SSH": json.dumps(ssh)}
-        variables["AIRFLOW__GRID__SHORTEST_DEFERRAL"] = "5"
+        variables["AIRFLOW__GRID__SHORTEST_DEFERRAL"] = get_provider_info()["config"]["grid"]["options"][
+            "shortest_deferral"
+        ]["default"]
         with airflow_stack([dags], AIRFLOW__CORE__PARALLELISM="4", **variables) as airflow:
             ours, theirs = (_cost(place, airflow, name) for name in _TASKS)
     yield compared("worker CPU of a deferred task", ours[0], "SSHOperator", theirs[0], 2.5, "s")

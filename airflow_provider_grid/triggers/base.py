@@ -39,7 +39,8 @@ class GridTrigger(BaseTrigger):
         event = await self.wait()
         if self.task_instance:
             # Airflow fails a task that is queued again before its executor has reported that it deferred.
-            await asyncio.sleep(began + conf.getfloat("grid", "shortest_deferral", fallback=5) - time.monotonic())
+            # That alone may take a heartbeat of five seconds, and then a round of the scheduler.
+            await asyncio.sleep(began + conf.getfloat("grid", "shortest_deferral", fallback=15) - time.monotonic())
             try:
                 await off_loop(set_log_aside, self.task_instance)
             except Exception as error:

@@ -1,0 +1,58 @@
+"""The Variables in which an Airflow before 3.3 keeps records. They outlive upgrades, so their form is fixed."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from airflow_provider_grid.compat import database
+from airflow_provider_grid.compat.database import TaskKey
+from airflow_provider_grid.runtime import records
+from airflow_provider_grid.triggers import GridJobEndTrigger
+from tests.airflow.visits import context
+from tests.support.common import GOLDEN
+
+STORED = json.loads((GOLDEN / "airflow-variables.json").read_text())
+TASK = TaskKey("dag", "run", "job", -1)
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    """A month cannot pass in a test, nor can a run be deleted between two statements of a worker."""
+    stored = {}
+    monkeypatch.setattr(records, "HAS_STATE_STORE", False)
+    monkeypatch.setattr(records, "is_made_by_hand", lambda ti: False)
+    monkeypatch.setattr(database, "state_of", lambda task: "running" if task.run_id == "cleared" else "success")
+    monkeypatch.setattr(database, "read_variable", stored.get)
+    monkeypatch.setattr(database, "write_variable", lambda key, value, _: stored.update({key: value}))
+    monkeypatch.setattr(database, "delete_variable", lambda key: stored.pop(key, None))
+    return stored
+
+
+def record_of(began="2026-01-02 03:04:05+00:00"):
+    operator = SimpleNamespace(on_success_callback=None, on_failure_callback=None, on_skipped_callback=None)
+    return records.TaskRecord(operator, context()["ti"], {"dag_run": SimpleNamespace(start_date=began)}, None)
+
+
+async def test_the_stored_forms(variables, monkeypatch):
+    monkeypatch.setattr(records.time, "time", lambda: 1767323045)
+    record = record_of()
+    await record.save(STORED["record"])
+    record.tidy()
+    assert {key: json.loads(text) for key, text in variables.items()} == STORED["variables"]
+    assert await record_of().load() == STORED["record"]
+    assert json.loads(json.dumps(GridJobEndTrigger("hpc", "run-*").serialize())) == STORED["watcher"]
+
+
+async def test_the_record_of_a_deleted_run_starts_the_task_over(variables):
+    await record_of().save(STORED["record"])
+    assert (await record_of(began="later").load())["generation"] != STORED["record"]["generation"]
+
+
+def test_a_kept_record_goes_after_30_days_unless_its_task_runs_again(variables, monkeypatch):
+    tasks = [TASK._replace(run_id=run_id) for run_id in ("old", "cleared", "recent", "new")]
+    for task, day in zip(tasks, (0, 0, 20, 31), strict=True):
+        monkeypatch.setattr(records.time, "time", lambda day=day: day * 86400)
+        variables[records.variable_of(task)] = "{}"
+        records._forget_later(task)
+    assert [task.run_id for task in tasks if records.variable_of(task) in variables] == ["cleared", "recent", "new"]
