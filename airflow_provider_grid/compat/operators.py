@@ -31,10 +31,13 @@ def is_resumed(ti: Any) -> bool:
 
 
 class PortableOperator(BaseOperator):
-    """Has a hook after templating, keeps the rendered view as the first visit left it, and owns its time-out."""
+    """Has hooks round templating, keeps the rendered view as the first visit left it, and owns its time-out."""
 
     _own_timeout: timedelta | None = None
     _first_view: Any = None
+
+    def before_templating(self) -> None:
+        """`dag.test()` renders the same operator again at each visit."""
 
     def after_templating(self, before: dict[str, Any], context: Any) -> None:
         """`before` has the templated fields as they were given."""
@@ -43,10 +46,12 @@ class PortableOperator(BaseOperator):
     def _do_render_template_fields(
         self, parent: Any, template_fields: Iterable[str], context: Any, jinja_env: Any, seen_oids: set[int]
     ) -> None:
-        before = {name: getattr(self, name, None) for name in template_fields} if parent is self else None
-        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
-        if before is None:
+        if parent is not self:
+            super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
             return
+        self.before_templating()
+        before = {name: getattr(self, name, None) for name in template_fields}
+        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
         self.after_templating(before, context)
         if is_resumed(ti := context.get("ti")):
             if HAS_TASK_SDK:

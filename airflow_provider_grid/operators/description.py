@@ -127,13 +127,18 @@ class JobDescription(PortableOperator):
         if required and self.conn_id is None:
             raise InvalidSpec(f"Task {self.task_id!r}: {type(self).__name__} needs a conn_id")
 
+    def before_templating(self) -> None:
+        if self._script_is_the_files:
+            self.script: str | None = None
+            self._script_is_the_files = False
+
     def after_templating(self, before: dict[str, Any], context: Any) -> None:
         for name, value in before.items():
             setattr(self, name, as_meant(name, value, getattr(self, name)))
         if self.script_file is not None and not self.given(("command", "script", "script_path")):
             # For the rendered view. A mistake is left to `build_spec`, where it uses up no retries.
             with contextlib.suppress(InvalidSpec):
-                self.script: str | None = self._script_text(self.script_file, context)
+                self.script = self._script_text(self.script_file, context)
                 self._script_is_the_files = True
 
     def _script_text(self, file: str | Path, context: Context) -> str:

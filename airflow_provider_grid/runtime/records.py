@@ -64,9 +64,11 @@ class TaskRecord:
         self._has_variables = not is_made_by_hand(ti)
         is_first_use = not vars(operator).get("_has_record")
         vars(operator)["_has_record"] = True
-        self._is_known = is_first_use and (carried is not None or is_first_visit(ti))
-        if carried is not None:
-            self._data, self._in_variable = json.loads(carried)
+        self._is_known = is_first_use and is_first_visit(ti)
+        data, in_variable = json.loads(carried or "[null, false]")
+        # A scheduler that resets a lost task gives its next try the same event, although the record has moved on.
+        if is_first_use and data and data["try_id"] == str(ti.try_number):
+            self._data, self._in_variable, self._is_known = data, in_variable, True
         if is_first_use and not HAS_STATE_STORE:
             call_at_the_end(operator, self.tidy)
 

@@ -29,9 +29,9 @@ def variables(monkeypatch):
     return stored
 
 
-def record_of(began="2026-01-02 03:04:05+00:00"):
+def record_of(began="2026-01-02 03:04:05+00:00", carried=None):
     operator = SimpleNamespace(on_success_callback=None, on_failure_callback=None, on_skipped_callback=None)
-    return records.TaskRecord(operator, context()["ti"], {"dag_run": SimpleNamespace(start_date=began)}, None)
+    return records.TaskRecord(operator, context()["ti"], {"dag_run": SimpleNamespace(start_date=began)}, carried)
 
 
 async def test_the_stored_forms(variables, monkeypatch):
@@ -47,6 +47,13 @@ async def test_the_stored_forms(variables, monkeypatch):
 async def test_the_record_of_a_deleted_run_starts_the_task_over(variables):
     await record_of().save(STORED["record"])
     assert (await record_of(began="later").load())["generation"] != STORED["record"]["generation"]
+
+
+@pytest.mark.parametrize(("try_id", "nonce"), [("1", "carried"), ("0", "0123")])
+async def test_only_the_try_that_deferred_trusts_the_record_in_its_event(variables, try_id, nonce):
+    await record_of().save(STORED["record"])
+    carried = json.dumps([STORED["record"] | {"nonce": "carried", "try_id": try_id}, True])
+    assert (await record_of(carried=carried).load())["nonce"] == nonce
 
 
 def test_a_kept_record_goes_after_30_days_unless_its_task_runs_again(variables, monkeypatch):

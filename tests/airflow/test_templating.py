@@ -43,6 +43,14 @@ def test_a_rendered_number_is_a_count_and_a_rendered_range_a_range(fake_cluster)
     assert [spec.array.indices for spec in fake_cluster.specs] == [(0, 1, 2), (3,)]
 
 
+def test_a_script_file_is_shown_and_never_taken_for_a_template(fake_cluster, tmp_path):
+    (tmp_path / "job.sh").write_text("#!/bin/bash\necho ${#HOME} {{ value }}\n")
+    job = rendered(1, command=None, script_file=str(tmp_path / "job.sh"))
+    job.render_template_fields({"value": 2})
+    job.execute({})
+    assert job.script == fake_cluster.specs[0].script == (tmp_path / "job.sh").read_text()
+
+
 def test_kwargs_get_only_what_the_function_names():
     def passes_on(**kwargs):
         return dict(**kwargs)
