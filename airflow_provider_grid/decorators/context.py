@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import UTC, datetime
@@ -24,6 +25,11 @@ def _constants(code: CodeType) -> Iterator[object]:
         yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
 
 
+def _unpacks(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return any(step.opname == "DICT_MERGE" for step in dis.get_instructions(code)) or any(map(_unpacks, inner))
+
+
 def _standard(value: Any) -> Any:
     """A node has no Pendulum."""
     return datetime.fromisoformat(value.isoformat()).astimezone(UTC) if isinstance(value, datetime) else value
@@ -34,7 +40,8 @@ def from_context(
 ) -> dict[str, Any]:
     """Return the values for the parameters that a call leaves open, as Airflow fills them for any task function.
 
-    `**context` gets all the plain ones. `**kwargs` may be passed on whole, and so gets those that the function names.
+    `**context` gets all the plain ones. So does `**kwargs`, unless it may hold the caller's own options or be
+    passed on as keywords: then it gets those whose names are among the function's strings.
     """
     parameters = list(inspect.signature(function).parameters.values())
     named = {item.name: item for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)}
@@ -48,6 +55,8 @@ def from_context(
         elif name in _VALUES and named[name].default is inspect.Parameter.empty:
             values[name] = None
     if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
-        wanted = _VALUES if parameters[-1].name == "context" else list(_constants(inspect.unwrap(function).__code__))
+        code, rest = inspect.unwrap(function).__code__, parameters[-1].name
+        is_free = rest == "kwargs" and named.keys() >= set(given) and not _unpacks(code)
+        wanted = _VALUES if rest == "context" or is_free else list(_constants(code))
         values |= {name: context.get(name) for name in _VALUES if name in wanted and name not in (*named, *given)}
     return {name: _standard(value) for name, value in values.items()}

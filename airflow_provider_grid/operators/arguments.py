@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gridjobs import InvalidSpec, JobSpec
@@ -18,9 +18,13 @@ _ALWAYS_TEXT = ("conn_id", "command", "script", "gcp_conn_id", "impersonation_ch
 SECRET_PREFIXES = ("var:", "conn:")
 
 
+def _items(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, Mapping) else value
+
+
 def _leaves(value: object) -> Iterator[object]:
     if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        for item in _items(value):
             yield from _leaves(item)
     else:
         yield value
@@ -36,6 +40,10 @@ def is_known(value: object) -> bool:
 
 def as_meant(name: str, given: object, rendered: Any) -> Any:
     """Return a field after templating. A template gives text, where its author may mean a count, or nothing."""
+    if name in ("inputs", "outputs") and isinstance(given, Mapping | list | tuple) and len(given) == len(rendered):
+        # An empty path is refused, where `None` would pass for a file's name.
+        paths = [as_meant("", *pair) or "" for pair in zip(_items(given), _items(rendered), strict=True)]
+        return dict(zip(rendered, paths, strict=True)) if isinstance(rendered, Mapping) else paths
     if not (isinstance(given, str) and isinstance(rendered, str)) or is_known(given) or name in _ALWAYS_TEXT:
         return rendered
     text = rendered.strip()

@@ -37,6 +37,15 @@ def test_what_renders_as_empty_never_moves_or_adds_a_job(fake_cluster):
     assert not fake_cluster.jobs
 
 
+@pytest.mark.parametrize("nothing", ["", None])
+@pytest.mark.parametrize("files", [{"o": "{{ value }}"}, ["{{ value }}"]], ids=["mapping", "list"])
+@pytest.mark.parametrize("field", ["inputs", "outputs"])
+def test_a_path_that_renders_as_nothing_is_refused(fake_cluster, field, files, nothing):
+    with pytest.raises(AirflowFailException, match=f"{field}.*empty"):
+        rendered(nothing, **{field: files}).execute({})
+    assert not fake_cluster.jobs
+
+
 def test_a_rendered_number_is_a_count_and_a_rendered_range_a_range(fake_cluster):
     rendered("abc", array="{{ value | length }}").execute({})
     rendered(3, array="{{ value }}-{{ value }}").execute({})
@@ -51,15 +60,19 @@ def test_a_script_file_is_shown_and_never_taken_for_a_template(fake_cluster, tmp
     assert job.script == fake_cluster.specs[0].script == (tmp_path / "job.sh").read_text()
 
 
-def test_kwargs_get_only_what_the_function_names():
+def test_kwargs_get_the_context_unless_they_may_be_passed_on():
     def passes_on(**kwargs):
         return dict(**kwargs)
 
     def reads(**kwargs):
         return [kwargs["ds"] for _ in "a"]
 
+    def hands_over(**kwargs):
+        return len(kwargs)
+
     assert from_context(passes_on, 0, (), CONTEXT) == {}
-    assert from_context(reads, 0, (), CONTEXT) == {"ds": "2030-01-02"}
+    assert from_context(reads, 0, ("depth",), CONTEXT) == {"ds": "2030-01-02"}
+    assert from_context(hands_over, 0, (), CONTEXT)["ds"] == "2030-01-02"
     assert from_context(reads, 0, ("ds",), CONTEXT) == {}
 
 

@@ -111,3 +111,20 @@ def test_a_real_kill_for_memory_is_mended(run):
     hog = "import os, time; data = b'x' * 300 * 2**20; time.sleep(300 if os.environ['GRID_ATTEMPT'] == '1' else 1)"
     outcome = run(JobSpec(command=[sys.executable, "-c", hog], memory="200M"), resubmit=True)
     assert [job.cause for job in outcome.jobs] == ["out_of_memory", None]
+
+
+def test_a_job_that_a_key_finds_is_said_to_have_the_earlier_inputs(run, tmp_path, caplog):
+    (tmp_path / "reads").write_text("one")
+    spec = JobSpec(command="true", inputs=[str(tmp_path / "reads")], workdir=str(tmp_path / "work"))
+    first = run(spec, key="same")
+    assert "is not new" not in caplog.text
+    assert run(spec, key="same").handle.id == first.handle.id
+    assert "is not new: it was started earlier under the key 'same', with the inputs as they were" in caplog.text
+
+
+def test_a_folder_that_also_holds_a_failed_attempts_files_gives_a_warning(run, tmp_path, caplog):
+    spec = JobSpec(
+        command='mkdir -p d; echo >d/$GRID_ATTEMPT; [ "$GRID_ATTEMPT" = 2 ]', outputs={"d": str(tmp_path / "d")}
+    )
+    run(spec, resubmit={"exit_codes": [1], "delay": 0})
+    assert "also holds files that are older than the job: 1 of 2" in caplog.text

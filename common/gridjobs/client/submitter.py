@@ -37,6 +37,7 @@ class Order:
     `any_spec`: the key is ours alone, so a job under it is adopted even if the spec has changed since.
     `sealed`: whatever exists under the key was sent with the seal. `owner`: the task, if it is more than this order.
     `in_flight`: filled, as the submit goes, with the tokens under which a job may exist; for one who cancels it.
+    `found`: filled with the ids of the jobs that were there before.
     """
 
     spec: JobSpec
@@ -56,6 +57,7 @@ class Order:
     origin: str = ""
     shipment: Shipment = field(default_factory=Shipment)
     in_flight: set[str] = field(default_factory=set, compare=False)
+    found: set[str] = field(default_factory=set, compare=False)
 
 
 def check_key(key: object) -> str:
@@ -226,6 +228,7 @@ async def submit(session: Session, order: Order, patience: float | None = None) 
         for job in jobs:
             masking.remember(job.token, spec)
         refs = {job.token: _adopt(backend, known[job.token], job, order) for job in jobs if job.token in known}
+        order.found.update(ref.id for ref in refs.values())
         hold = None
         if jobs and (spec.inputs or spec.outputs or order.shipment.code) and not refs:
             # The parts of an array share one folder.

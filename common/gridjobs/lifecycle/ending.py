@@ -69,6 +69,7 @@ def _errand(task: Task, record: Record, job: JobEntry, *, failed_too: bool = Fal
         since=min((other.sent_at for other in jobs if other.sent_at), default=now()).timestamp(),
         own_folder=token_of(task.key(record, job.replica)),
         alone=not any(other.replica for other in jobs),
+        is_retry=job.attempt > 1,
         first=job.attempt == 1 or not task.is_piecewise,
     )
 

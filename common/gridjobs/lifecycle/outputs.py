@@ -40,6 +40,7 @@ class Errand:
     delivery: Delivery
     since: float
     own_folder: str
+    is_retry: bool = False
     alone: bool
     first: bool
     makers: Mapping[str, tuple[JobRef, int, ElementStatus]]
@@ -138,7 +139,7 @@ class _Fetching:
             stamp = max(stamps, key=lambda stamp: (stamp.files or 0, stamp.size), default=None)
             if stamps and all(stamp.old for stamp in stamps):
                 self._warn_of_age(inside, "is older than the job, which has not written to it")
-            elif stamp and stamp.kept and self.is_shared:
+            elif stamp and stamp.kept and (self.is_shared or self.errand.is_retry):
                 self._warn_of_age(
                     inside, f"also holds files that are older than the job: {stamp.kept:,} of {stamp.files:,}"
                 )

@@ -181,6 +181,12 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     attempt = f" as attempt {job.attempt}" if job.attempt > 1 else ""
     if job.handle.refs:
         reporter.info(f"Job {job.handle.id} is on {job.cluster}{attempt}; its handle is {job.handle!s:.500}")
+    if first and order.found and not job.chore:
+        has_inputs = bool(task.base(job.cluster).inputs)
+        (reporter.warning if has_inputs else reporter.info)(
+            f"Job {job.handle.id} is not new: it was started earlier under the key {job.key!r}"
+            + (", with the inputs as they were then. For other data, use another key" if has_inputs else "")
+        )
     if not job.chore:
         await reporter.tell(job.cluster, JobStatus(handle=job.handle, name=job.name or "", state=JobState.QUEUED))
     return None
