@@ -9,11 +9,12 @@ SUITES := engines older-airflows slurm rest
 OLDER_AIRFLOWS := 2.11 3.0 3.1 3.2
 QUICK := lifecycle backends/local backends/ai
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going --jobs --output-sync
+IN_TURN := $(MAKE) --no-print-directory --keep-going --jobs=1
 export UV_SYSTEM_CERTS := 1
 # The tests start hundreds of Pythons, which would each compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test $(addprefix suite-,$(SUITES)) test-quick $(addprefix quick-,$(QUICK) others) test-lowest bench soak lint lock clean
+.PHONY: airflow-newest prefect-newest demo test $(addprefix suite-,$(SUITES)) test-quick $(addprefix quick-,$(QUICK) others) test-lowest bench soak lint lock clean
 
 demo: $(VENVS)/demo/.ready
 	@$(VENVS)/demo/bin/python example_dags/run_demo.py
@@ -23,11 +24,18 @@ test: $(VENVS)/main/.ready $(VENVS)/prefect/.ready $(VENVS)/ai/.ready
 	$(SIDE_BY_SIDE) $(addprefix suite-,$(SUITES))
 
 # Side by side, as each mostly waits for its servers. The newest Prefect cannot share an environment with Airflow.
+# Airflow 2.11 takes the most CPU, and so has its turn when the other suites are ending.
 suite-engines:
-	$(MAIN)/pytest tests/airflow; status=$$?; $(VENVS)/prefect/bin/pytest tests/prefect && exit $$status
+	$(IN_TURN) airflow-newest prefect-newest airflow-2.11
 
-suite-older-airflows: $(VENVS)/main/.ready
-	$(MAKE) --no-print-directory --keep-going --jobs=1 $(addprefix airflow-,$(OLDER_AIRFLOWS))
+suite-older-airflows:
+	$(IN_TURN) airflow-3.2 airflow-3.0 airflow-3.1
+
+airflow-newest:
+	$(MAIN)/pytest tests/airflow
+
+prefect-newest:
+	$(VENVS)/prefect/bin/pytest tests/prefect
 
 # The tests run in the main environment, and the Airflow that they drive in its own.
 airflow-%: $(VENVS)/main/.ready $(VENVS)/airflow-%/.ready

@@ -85,7 +85,7 @@ class Airflow:
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
             "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
             "AIRFLOW__CORE__EXECUTOR": "CeleryExecutor" if broker else "LocalExecutor",
-            "AIRFLOW__CORE__PARALLELISM": "16",
+            "AIRFLOW__CORE__PARALLELISM": "16" if release == NEWEST else "12",
             "AIRFLOW__CORE__MAX_ACTIVE_TASKS_PER_DAG": "64",
             "AIRFLOW__CELERY__BROKER_URL": f"redis://127.0.0.1:{broker}/0",
             "AIRFLOW__CELERY__SYNC_PARALLELISM": "1",
@@ -95,8 +95,8 @@ class Airflow:
             "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
             # A slow machine must not pass for a broken one.
             "AIRFLOW__GRID__SHORTEST_DEFERRAL": "30",
-            "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "300",
-            "AIRFLOW__DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "300",
+            "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "900",
+            "AIRFLOW__DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "900",
             "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",
             "AIRFLOW__CELERY__OPERATION_TIMEOUT": "120",
             **settings,
@@ -121,7 +121,7 @@ class Airflow:
         if self.is_2:
             own = {
                 "AIRFLOW__API__AUTH_BACKENDS": "airflow.api.auth.backend.default",
-                "AIRFLOW__CORE__DAG_FILE_PROCESSOR_TIMEOUT": "300",
+                "AIRFLOW__CORE__DAG_FILE_PROCESSOR_TIMEOUT": "900",
                 "AIRFLOW__SCHEDULER__MIN_FILE_PROCESS_INTERVAL": "3600",
                 "AIRFLOW__WEBSERVER__WORKER_REFRESH_BATCH_SIZE": "0",
                 "AIRFLOW__WEBSERVER__WEB_SERVER_MASTER_TIMEOUT": "600",

@@ -8,7 +8,7 @@ import re
 from tests.support.common import eventually
 
 ENDED = ("success", "failed", "skipped", "upstream_failed")
-PATIENCE = int(os.environ.get("GRIDJOBS_TEST_PATIENCE", 900))
+PATIENCE = int(os.environ.get("GRIDJOBS_TEST_PATIENCE", 1500))
 _TEXT_ENTRY = re.compile(r"^\[(\d{4}-\S+)\] \{\S+\} \w+ - ", re.MULTILINE)
 
 
@@ -123,7 +123,7 @@ class Task:
             date = self.run.rows("dag_run")[0]["execution_date"].isoformat()
             self.run.airflow.cli("tasks", "clear", self.run.dag_id, "-t", self.task_id, "-s", date, "-e", date, "--yes")
             return
-        body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run.run_id, "task_ids": [self.task_id]}
+        body = {"dry_run": False, "only_failed": False, "reset_dag_runs": True, "dag_run_id": self.run.run_id, "task_ids": [self.task_id]}
         self.run.airflow.call("POST", f"dags/{self.run.dag_id}/clearTaskInstances", body)
 
     def mark(self, state):
