@@ -5,8 +5,8 @@ UV := $(VENVS)/uv/bin/uv
 MAIN := $(VENVS)/main/bin
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 ON_OLDEST_PREFECT := flow_retry or encloses or stored_record or (deferred_run_holds and local)
-SUITES := engines older-airflows slurm rest
-OLDER_AIRFLOWS := 2.11 3.0 3.1 3.2
+SUITES := engines slurm rest
+OLDER_AIRFLOWS := 2.11 3.1 3.0 3.2
 QUICK := lifecycle backends/local backends/ai
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going --jobs --output-sync
 IN_TURN := $(MAKE) --no-print-directory --keep-going --jobs=1
@@ -14,7 +14,7 @@ export UV_SYSTEM_CERTS := 1
 # The tests start hundreds of Pythons, which would each compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: airflow-newest prefect-newest demo test $(addprefix suite-,$(SUITES)) test-quick $(addprefix quick-,$(QUICK) others) test-lowest bench soak lint lock clean
+.PHONY: older-airflows airflow-newest prefect-newest demo test $(addprefix suite-,$(SUITES)) test-quick $(addprefix quick-,$(QUICK) others) test-lowest bench soak lint lock clean
 
 demo: $(VENVS)/demo/.ready
 	@$(VENVS)/demo/bin/python example_dags/run_demo.py
@@ -22,20 +22,21 @@ demo: $(VENVS)/demo/.ready
 test: $(VENVS)/main/.ready $(VENVS)/prefect/.ready $(VENVS)/ai/.ready
 	$(MAIN)/python -m tests.support.servers
 	$(SIDE_BY_SIDE) $(addprefix suite-,$(SUITES))
+	$(MAKE) --no-print-directory older-airflows
 
 # Side by side, as each mostly waits for its servers. The newest Prefect cannot share an environment with Airflow.
-# Airflow 2.11 takes the most CPU, and so has its turn when the other suites are ending.
 suite-engines:
-	$(IN_TURN) airflow-newest prefect-newest airflow-2.11
-
-suite-older-airflows:
-	$(IN_TURN) airflow-3.2 airflow-3.0 airflow-3.1
+	$(IN_TURN) airflow-newest prefect-newest
 
 airflow-newest:
 	$(MAIN)/pytest tests/airflow
 
 prefect-newest:
 	$(VENVS)/prefect/bin/pytest tests/prefect
+
+# Two at a time, and after the rest: beside those suites, they would starve two cores.
+older-airflows: $(VENVS)/main/.ready
+	$(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync $(addprefix airflow-,$(OLDER_AIRFLOWS))
 
 # The tests run in the main environment, and the Airflow that they drive in its own.
 airflow-%: $(VENVS)/main/.ready $(VENVS)/airflow-%/.ready
