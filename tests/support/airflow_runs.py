@@ -123,7 +123,13 @@ class Task:
             date = self.run.rows("dag_run")[0]["execution_date"].isoformat()
             self.run.airflow.cli("tasks", "clear", self.run.dag_id, "-t", self.task_id, "-s", date, "-e", date, "--yes")
             return
-        body = {"dry_run": False, "only_failed": False, "reset_dag_runs": True, "dag_run_id": self.run.run_id, "task_ids": [self.task_id]}
+        body = {
+            "dry_run": False,
+            "only_failed": False,
+            "reset_dag_runs": True,
+            "dag_run_id": self.run.run_id,
+            "task_ids": [self.task_id],
+        }
         self.run.airflow.call("POST", f"dags/{self.run.dag_id}/clearTaskInstances", body)
 
     def mark(self, state):

@@ -19,6 +19,7 @@ STOP_GRACE = timedelta(minutes=5)
 # Most jobs end within seconds of a cancel, which is not worth giving up the worker for.
 _CONFIRM_SECONDS = 15
 _PATIENCE = 20
+_LOOK_AGAIN_SECONDS = 5
 
 
 def mark(jobs: Iterable[JobEntry], why: Stop) -> None:
@@ -49,6 +50,12 @@ async def carry_out(
                 order = submitter.Order(spec=spec, key=job.key, since=job.sent_at, maybe_sent=True)
                 found = await submitter.find(cluster.session, order, _PATIENCE)
                 job.handle = found if found.refs else None
+                job.doubted_at = job.doubted_at or (now() if job.delays else job.sent_at)
+                may_arrive = now() < job.doubted_at + timedelta(seconds=cluster.settings.lost_after)
+                if confirm and job.handle is None and may_arrive:
+                    # A frozen line may still hold the request, whose job nobody would then cancel.
+                    job.not_before = now() + timedelta(seconds=min(_LOOK_AGAIN_SECONDS, cluster.settings.lost_after))
+                    return
             if cluster is None or job.handle is None:
                 never_made(job, cluster, state=JobState.CANCELLED, reason="it had not been submitted yet")
                 return

@@ -99,7 +99,9 @@ class OpenI(Platform):
         if not (job := self.jobs.get(request.param("id"))):
             return failure(2001, "AI task not exists")
         reason = "Fail to load code" if job.shown == "CREATED_FAILED" else ""
-        return success(task={**self.record(job), "failed_reason": reason})
+        return success(
+            task={**self.record(job), "failed_reason": reason, "description": job.request.get("description", "")}
+        )
 
     def stop(self, request):
         if not (job := self.jobs.get(request.param("id"))):
