@@ -48,7 +48,8 @@ def project() -> Iterator[Row]:
         packages = len(list(scratch.glob(".gridjobs/store-*/v1/packages/*")))
 
         ours, theirs = [], []
-        peer = submitit.SlurmExecutor(folder=place.lab.workdir / "submitit")
+        with patch.dict(os.environ, place.lab.env):
+            peer = submitit.SlurmExecutor(folder=place.lab.workdir / "submitit")
         peer.update_parameters(time=30)
         for number in range(_ROUNDS):
             for top in (folder, shared):
