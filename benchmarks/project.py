@@ -45,6 +45,7 @@ def project() -> Iterator[Row]:
         assert all(future.result() for future in futures)
         builds = len(place.lab.jobs_named("gridjobs-build"))
         stored = list(scratch.glob(".gridjobs/store-*/v1/environments/*"))
+        is_few = len(stored) == 1 and stored[0].is_file()
         packages = len(list(scratch.glob(".gridjobs/store-*/v1/packages/*")))
 
         ours, theirs = [], []
@@ -62,7 +63,6 @@ def project() -> Iterator[Row]:
                 theirs.append(peer.submit(first_line).result() - began)
     yield compared("edit to first line, SSH", statistics.median(ours), "submitit", statistics.median(theirs), 1.5, "s")
     yield Row(f"builds for {_TOGETHER} tasks that start together", str(builds), target="1", met=builds == 1)
-    is_few = len(stored) == 1 and stored[0].is_file()
     yield Row(
         "files of a stored environment", f"{len(stored)}, and {packages} of packages", target="a handful", met=is_few
     )
