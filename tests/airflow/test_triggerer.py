@@ -109,7 +109,9 @@ def test_a_hundred_mapped_tasks_share_one_poll_and_keep_their_output_apart(scene
 def test_a_pool_that_counts_deferred_tasks_limits_the_jobs(scene):
     scene.airflow.add_pool("two_jobs", 2, include_deferred=True)
     run = scene.start("throttled").run
-    eventually(lambda: len(run.rows("xcom", "key = 'grid_progress' and value::text like '%positions%'")) == 2, PATIENCE, 1)
+    eventually(
+        lambda: len(run.rows("xcom", "key = 'grid_progress' and value::text like '%positions%'")) == 2, PATIENCE, 1
+    )
     assert sorted(row["state"] for row in run.rows("task_instance")) == ["deferred"] * 2 + ["scheduled"] * 2
     assert len(scene.jobs()) == 2
     scene.open_gate()
