@@ -13,8 +13,8 @@ from gridjobs.model.errors import InvalidSpec, Unsupported
 
 DEFAULT_SOURCE = "GPU"
 CLUSTER = "C2Net"
-# The platform builds a command line from these, and how it quotes is not known.
 _DESCRIPTION_LENGTH = 255
+# The platform builds a command line from these, and how it quotes is not known.
 _PLAIN = re.compile(r"[\w.,:/@+=%-]+")
 
 
