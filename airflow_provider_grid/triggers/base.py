@@ -33,19 +33,30 @@ class GridTrigger(BaseTrigger):
     async def wait(self) -> TriggerEvent: ...
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        # Not in the constructor, where an error would end the triggerer.
-        check_version(self.arguments, VERSION, "trigger")
         began = time.monotonic()
-        event = await self.wait()
-        if self.task_instance:
-            # Airflow fails a task that is queued again before its executor has reported that it deferred.
-            # That alone may take a heartbeat of five seconds, and then a round of the scheduler.
-            await asyncio.sleep(began + conf.getfloat("grid", "shortest_deferral", fallback=15) - time.monotonic())
-            try:
-                await off_loop(set_log_aside, self.task_instance)
-            except Exception as error:
-                self.log.debug("This log stays where it is: %s", error)
+        try:
+            # Not in the constructor, where an error would end the triggerer.
+            check_version(self.arguments, VERSION, "trigger")
+            event = await self.wait()
+        except Exception:
+            await self._let_the_deferral_settle(began)
+            raise
+        await self._let_the_deferral_settle(began)
         yield event
+
+    async def _let_the_deferral_settle(self, began: float) -> None:
+        """Airflow fails a task that is queued again before its executor has reported that it deferred.
+
+        That alone may take a heartbeat of five seconds, and then a round of the scheduler. No worker runs for a task
+        that fails so, and so nobody would cancel its jobs.
+        """
+        if not self.task_instance:
+            return
+        await asyncio.sleep(began + conf.getfloat("grid", "shortest_deferral", fallback=15) - time.monotonic())
+        try:
+            await off_loop(set_log_aside, self.task_instance)
+        except Exception as error:
+            self.log.debug("This log stays where it is: %s", error)
 
     async def patiently(self, what: str, call: Callable[[], Awaitable[T]]) -> T:
         return await patiently(self.log, what, call)

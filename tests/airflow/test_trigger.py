@@ -62,14 +62,19 @@ async def test_a_newer_trigger_fails_its_task_and_not_the_triggerer():
         await fired(trigger)
 
 
-async def test_a_task_stays_deferred_for_the_shortest_deferral(monkeypatch):
+@pytest.mark.parametrize("version", [1, 99])
+async def test_a_task_stays_deferred_for_the_shortest_deferral_also_if_its_trigger_fails(monkeypatch, version):
     pauses = []
     monkeypatch.setenv("AIRFLOW__GRID__SHORTEST_DEFERRAL", "3600")
     monkeypatch.setattr(asyncio, "sleep", lambda seconds, sleep=asyncio.sleep: pauses.append(seconds) or sleep(0))
-    trigger = GridCapacityTrigger()
+    trigger = GridCapacityTrigger(version)
     trigger.task_instance = context()["ti"]
     monkeypatch.setattr(trigger, "wait", lambda: asyncio.to_thread(TriggerEvent, {"room": 1}))
-    assert await fired(trigger) == {"room": 1}
+    if version == 1:
+        assert await fired(trigger) == {"room": 1}
+    else:
+        with pytest.raises(GridError, match="newer gridjobs"):
+            await fired(trigger)
     assert pauses == [pytest.approx(3600, abs=600)]
 
 

@@ -243,7 +243,8 @@ class Airflow:
         def parsed():
             errors = [dict(row) for row in self.sql("select filename, stacktrace from import_error")]
             assert not [error for error in errors if dag_id in error["filename"]], errors
-            return self.sql("select 1 from serialized_dag where dag_id = ?", dag_id)
+            # Airflow 2 writes these two rows one after the other.
+            return self.sql("select 1 from serialized_dag join dag using (dag_id) where dag_id = ?", dag_id)
 
         eventually(parsed, PATIENCE, 0.5, f"the DAG {dag_id} to be parsed")
         run_id = run_id or uuid.uuid4().hex[:8]
