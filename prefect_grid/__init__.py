@@ -1,4 +1,4 @@
-"""gridjobs for Prefect: tasks, a block for each backend, and the worker type `grid`. See docs/prefect.md."""
+"""gridjobs for Prefect: tasks, a task runner, blocks, and the worker type `grid`. See docs/prefect.md."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,6 +6,7 @@ from prefect_grid.blocks import BLOCKS as _BLOCKS, ClusterBlock
 from prefect_grid.decorators import grid_task
 from prefect_grid.deferring import arun_job_deferred, run_job_deferred
 from prefect_grid.hooks import cancel_flow_jobs
+from prefect_grid.task_runner import GridTaskRunner
 from prefect_grid.tasks import (
     acancel_job,
     arun_job,
@@ -20,6 +21,7 @@ from prefect_grid.worker.grid_worker import GridWorker
 
 __all__ = [
     "ClusterBlock",
+    "GridTaskRunner",
     "GridWorker",
     "acancel_job",
     "arun_job",

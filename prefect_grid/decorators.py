@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
 from gridjobs import InvalidSpec, JobSpec
-from gridjobs.engine import DEFAULT_URL, Shipped, check_function, check_serializer, discard, suggest, value_of
-from gridjobs.engine.running import Done, RunOptions
-from prefect_grid.runtime import jobs
-from prefect_grid.runtime.calls import awaiting, blocking
-from prefect_grid.runtime.clusters import ClustersOrBlocks, by_name
+from gridjobs.engine import DEFAULT_URL, check_function, suggest
+from gridjobs.engine.running import RunOptions
+from prefect_grid.runtime.clusters import ClustersOrBlocks
+from prefect_grid.runtime.function_job import FunctionJob
 from prefect_grid.runtime.task_type import JobTask
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _TASK_OPTIONS = inspect.signature(Task.__init__).parameters.keys() - {"self", "fn"}
-
-
-def _items_and_rest(function: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
-    """Prefect passes every argument that it can by position, however the task was called."""
-    if not args or isinstance(args[0], str | bytes | Mapping) or not isinstance(args[0], Iterable):
-        raise InvalidSpec(f"With as_array, the first argument of {function.__name__}() is a list of its inputs")
-    return list(args[0]), args[1:]
 
 
 @overload
@@ -54,18 +44,19 @@ def grid_task(
     """Make a task that runs the function as a job and returns its value. Both travel as `serializer` says.
 
     `python` is the interpreter on the node. With `as_array` the first argument is a list, and one array job calls
-    the function for each item. `keywords` are fields of the spec, options of `gridjobs.run`, and those of `@task`.
+    the function for each item. Otherwise, with `pack`, calls that come together share jobs, as under `.map`.
+    `keywords` are fields of the spec, options of `gridjobs.run`, and those of `@task`.
     """
     own = {"on": on, "python": python, "as_array": as_array, "serializer": serializer}
     for_job, for_prefect = _split({**own, **keywords})
     if not for_prefect.keys() & {"cache_key_fn", "result_storage_key"}:
         # Prefect's default would silently make one job of two identical calls.
         for_prefect.setdefault("cache_policy", NO_CACHE)
-    _Job(**for_job)
+    FunctionJob(**for_job)
 
     def decorate(function: Callable[..., Any]) -> Task[..., Any]:
         check_function(function)
-        task: FunctionTask[..., Any] = FunctionTask(_Job(**for_job).stand_in_for(function), **for_prefect)
+        task: FunctionTask[..., Any] = FunctionTask(FunctionJob(**for_job).stand_in_for(function), **for_prefect)
         task.job_keywords = for_job
         return task
 
@@ -80,44 +71,6 @@ def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     return {n: v for n, v in keywords.items() if n in ours}, {n: v for n, v in keywords.items() if n in _TASK_OPTIONS}
 
 
-class _Job:
-    def __init__(
-        self, on: ClustersOrBlocks, python: str | Sequence[str] | None, as_array: bool, serializer: str, **rest: Any
-    ) -> None:
-        self._on, self._python, self._as_array, self._serializer = on, python, as_array, serializer
-        self._fields = {name: value for name, value in rest.items() if name in JobSpec.model_fields}
-        self._options = RunOptions(**{name: value for name, value in rest.items() if name not in self._fields})
-        JobSpec(**self._fields)
-        check_serializer(serializer)
-        by_name(on)
-
-    def stand_in_for(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @contextlib.contextmanager
-        def prepared(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, Callable[[Done], Any]]]:
-            items, args = _items_and_rest(function, args) if self._as_array else (None, args)
-            shipped = Shipped(function, self._serializer)
-            spec = shipped.spec(args, kwargs, items=items, python=self._python, fields=self._fields)
-            own = shipped.own if self._serializer == "pickle" else None
-            try:
-                yield (
-                    lambda call: jobs.see_through(call, spec, self._on, self._options),
-                    lambda done: value_of(done.with_values(own), own),
-                )
-            finally:
-                discard(spec)
-
-        def call_it(*args: Any, **kwargs: Any) -> Any:
-            with prepared(args, kwargs) as (work, read):
-                return read(blocking(work))
-
-        async def await_it(*args: Any, **kwargs: Any) -> Any:
-            with prepared(args, kwargs) as (work, read):
-                return read(await awaiting(work))
-
-        stand_in: Callable[..., Any] = await_it if inspect.iscoroutinefunction(function) else call_it
-        return functools.wraps(function)(stand_in)
-
-
 class FunctionTask(JobTask[P, R]):
     job_keywords: Mapping[str, Any]
 
@@ -128,5 +81,5 @@ class FunctionTask(JobTask[P, R]):
         changed = super().with_options(**for_prefect)
         changed.__class__, changed.job_keywords = FunctionTask, {**self.job_keywords, **for_job}
         if for_job:
-            changed.fn = _Job(**changed.job_keywords).stand_in_for(self.fn.__wrapped__)  # type: ignore[attr-defined]
+            changed.fn = FunctionJob(**changed.job_keywords).stand_in_for(self.fn.__wrapped__)  # type: ignore[attr-defined]
         return changed

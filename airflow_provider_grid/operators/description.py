@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from airflow.providers.common.compat.sdk import Context
 
     from airflow_provider_grid.connections.address import ClusterAddress
-    from gridjobs import Checkpoint, Outcome, Resubmit
+    from gridjobs import Checkpoint, Outcome, Pack, Resubmit
 
 _NOT_TEMPLATED = ("secrets", "webhook", "resubmit", "checkpoint", "strategy")
 
@@ -98,6 +98,7 @@ class JobDescription(PortableOperator):
         on_replica_failure: str | None = None,
         webhook: str | None = None,
         log_limit: str | int | None = None,
+        pack: Pack | Mapping[str, Any] | int | str | None = None,
         **kwargs: Any,
     ) -> None:
         given = dict(locals())

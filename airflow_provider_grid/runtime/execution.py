@@ -49,9 +49,9 @@ from gridjobs.engine.running import (
     Done,
     MemoryStore,
     News,
+    RecordStore,
     Run,
     RunOptions,
-    Store,
     Wait,
     block_on,
     cancel_task,
@@ -123,7 +123,7 @@ class Execution:
         self._ti = ti = running_task(context)
         self._event, self._extras = event, extras_of(event or {})
         self._record = TaskRecord(operator, ti, context, self._extras.get("record")) if ti else None
-        self._store: Store = self._record or MemoryStore()
+        self._store: RecordStore = self._record or MemoryStore()
         self._defers = bool(operator.deferrable and ti)
         if ti:
             share_notes_on_hosts()

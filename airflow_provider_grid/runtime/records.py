@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow_provider_grid.compat import database
@@ -35,7 +35,17 @@ def variable_of(task: TaskKey) -> str:
 def forget_if_ended(task: TaskKey) -> None:
     """Delete the Variable of a task that no try follows."""
     if not HAS_STATE_STORE and database.state_of(task) in ENDED:
-        database.delete_variable(variable_of(task))
+        _delete(task, json.loads(database.read_variable(variable_of(task)) or "{}").get("record"))
+
+
+def _pages_of(data: Mapping[str, Any] | None) -> set[str]:
+    return set((data or {}).get("pages", ()))
+
+
+def _delete(task: TaskKey, data: Mapping[str, Any] | None) -> None:
+    for page in _pages_of(data):
+        database.delete_variable(f"{variable_of(task)}_{page}")
+    database.delete_variable(variable_of(task))
 
 
 def _forget_later(task: TaskKey) -> None:
@@ -52,7 +62,7 @@ def _forget_later(task: TaskKey) -> None:
 
 
 class TaskRecord:
-    """The life cycle's `Store`. `carried` is what `to_carry` gave before the task deferred, and spares a read."""
+    """The life cycle's `RecordStore`. `carried` is what `to_carry` gave before the task deferred, and spares a read."""
 
     def __init__(self, operator: Any, ti: Any, context: Mapping[str, Any], carried: str | None) -> None:
         self.read_only = False
@@ -86,6 +96,23 @@ class TaskRecord:
             await off_loop(self._write, data)
         self._data = data
 
+    async def load_pages(self, names: Sequence[str]) -> list[dict[str, Any] | None]:
+        return [await off_loop(self._read_page, name) for name in names]
+
+    async def save_page(self, name: str, data: dict[str, Any]) -> None:
+        await off_loop(self._write_page, name, data)
+
+    def _read_page(self, name: str) -> Any:
+        page = None if self._state_store is None else self._state_store.get(f"{RECORD_KEY}_{name}")
+        return page or json.loads(database.read_variable(f"{variable_of(self._task)}_{name}") or "null")
+
+    def _write_page(self, name: str, data: dict[str, Any]) -> None:
+        if self._state_store is None:
+            about = f"gridjobs: ended jobs of the task {self._task}"
+            database.write_variable(f"{variable_of(self._task)}_{name}", json.dumps(data), about)
+        else:
+            self._state_store.set(f"{RECORD_KEY}_{name}", data)
+
     def _read(self) -> dict[str, Any] | None:
         data: dict[str, Any] | None = None if self._state_store is None else self._state_store.get(RECORD_KEY)
         if data or not self._has_variables:
@@ -105,10 +132,14 @@ class TaskRecord:
             text = json.dumps({"version": _VERSION, "run_began": self._run_began, "record": data})
             database.write_variable(variable_of(self._task), text, f"gridjobs: the jobs of the task {self._task}")
             self._in_variable = True
+            for page in _pages_of(self._data) - _pages_of(data):
+                database.delete_variable(f"{variable_of(self._task)}_{page}")
             return
+        for page in _pages_of(self._data) & _pages_of(data) if self._in_variable else ():
+            self._write_page(page, self._read_page(page))
         self._state_store.set(RECORD_KEY, data)
         if self._in_variable:
-            database.delete_variable(variable_of(self._task))
+            _delete(self._task, self._data)
             self._in_variable = False
 
     def tidy(self, is_ending: bool = False) -> None:
@@ -120,5 +151,5 @@ class TaskRecord:
         if self._data and Record.from_dict(self._data).has_live_jobs:
             _forget_later(self._task)
         else:
-            database.delete_variable(variable_of(self._task))
+            _delete(self._task, self._data)
         self._in_variable = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
@@ -29,9 +30,9 @@ from gridjobs.engine.running import (
 from prefect_grid.runtime import interrupts
 from prefect_grid.runtime.caller import Caller
 from prefect_grid.runtime.cancelling import listed
-from prefect_grid.runtime.clusters import ClusterOrBlock, ClustersOrBlocks, by_name, place_of, reach
+from prefect_grid.runtime.clusters import ClusterOrBlock, ClustersOrBlocks, Place, by_name, place_of, reach
 from prefect_grid.runtime.ctrl_c import watch_for_ctrl_c
-from prefect_grid.runtime.matching import wish_for
+from prefect_grid.runtime.matching import Wish, wish_for
 from prefect_grid.runtime.scope import Hold, Scope
 from prefect_grid.server import states
 from prefect_grid.server.api import BRIEFLY
@@ -88,6 +89,17 @@ class Call:
         async with self.scope.server:
             return await work(self)
 
+    def beside(self) -> Call:
+        """Return a call of the same caller, for work that it shares with others and that may outlive it."""
+        other = copy.copy(self)
+        other._document = None  # noqa: SLF001
+        return other
+
+    async def decides_as(self, other: Call) -> bool:
+        """`should_cancel`, for shared work that has been interrupted because `other` was."""
+        self._ctrl_c, self._leaving = other._ctrl_c, other._leaving
+        return await self.should_cancel()
+
     @contextlib.contextmanager
     def signalling(self, at_ctrl_c: type[BaseException]) -> Iterator[None]:
         """Raise in the caller's thread what has stopped the call."""
@@ -108,10 +120,12 @@ class Call:
         while cause is not None and not self._leaving:
             self._leaving, cause = isinstance(cause, TerminationSignal), cause.__context__
 
-    def reporter(self, document: Document | None = None) -> ArtifactReporter:
+    def reporter(
+        self, document: Document | None = None, kind: type[ArtifactReporter] = ArtifactReporter
+    ) -> ArtifactReporter:
         caller, shown = self.caller, document.contents.shown if document else {}
         flow_run_id = caller.flow_run_ids[-1] if caller.flow_run_ids else None
-        reporter = ArtifactReporter(caller.logger, self.scope.server, flow_run_id, caller.task_run_id, shown)
+        reporter = kind(caller.logger, self.scope.server, flow_run_id, caller.task_run_id, shown)
         reporter.hide(self.scope.secrets)
         return reporter
 
@@ -127,14 +141,30 @@ class Call:
 
         return reconnect
 
+    async def _places(self, on: ClustersOrBlocks) -> dict[str, Place]:
+        return {name: await place_of(target, self.scope.server) for name, target in by_name(on).items()}
+
+    async def wish(self, spec: JobSpec, on: ClustersOrBlocks, options: RunOptions) -> Wish:
+        clusters = {name: place.cluster for name, place in (await self._places(on)).items()}
+        return await wish_for(self.caller, spec, clusters, options, False, await self.scope.owners.of(self.caller))
+
     @contextlib.asynccontextmanager
     async def run(
-        self, spec: JobSpec, on: ClustersOrBlocks, options: RunOptions, *, detach: bool = False
+        self,
+        spec: JobSpec,
+        on: ClustersOrBlocks,
+        options: RunOptions,
+        *,
+        detach: bool = False,
+        wish: Wish | None = None,
+        reporter_type: type[ArtifactReporter] = ArtifactReporter,
     ) -> AsyncIterator[tuple[Run, Hold]]:
         """Give the life cycle of this call's job, joined to the record of an earlier try if there is one."""
-        places = {name: await place_of(target, self.scope.server) for name, target in by_name(on).items()}
+        places = await self._places(on)
         wanted = {name: place.cluster for name, place in places.items()}
-        wish = await wish_for(self.caller, spec, wanted, options, detach, await self.scope.owners.of(self.caller))
+        wish = wish or await wish_for(
+            self.caller, spec, wanted, options, detach, await self.scope.owners.of(self.caller)
+        )
         async with self.scope.holding(self.caller, wish) as hold:
             self.scope.secrets.update(secret.get_secret_value() for secret in spec.secrets.values())
             document = self._document = hold.document
@@ -144,9 +174,12 @@ class Call:
             try_id = self.caller.try_id((document.contents.record or {}).get("try_id"))
             turn = Turn(try_id=try_id, label=self.caller.label, siblings=self.caller.map_id)
             async with opened(wanted) as clusters:
-                reporter = self.reporter(document)
+                reporter, only_finish = self.reporter(document, reporter_type), wish.slot is not None
                 try:
-                    yield Run(spec, clusters, options, document, turn, reporter, detach=detach), hold
+                    yield (
+                        Run(spec, clusters, options, document, turn, reporter, detach=detach, only_finish=only_finish),
+                        hold,
+                    )
                 finally:
                     await finish(self._wind_up(document, reporter))
 

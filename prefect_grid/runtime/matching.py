@@ -38,6 +38,22 @@ class Wish:
     owner: str | None = None
     # Whether another variant is another call for certain.
     exact: bool = False
+    # The one document that it wants, whoever has had that.
+    slot: str | None = None
+
+    @classmethod
+    def for_slot(cls, slot: str) -> Wish:
+        return cls(name=slot, slot=slot)
+
+    def seats(self, alike: Collection[tuple[Document, int]]) -> list[tuple[Document, int]]:
+        """Return the places in packs that may be this call's, by the rules of `fitting`."""
+        members = [(document, index, *document.contents.members[index][1:]) for document, index in alike]
+        is_one = len({variant for _, _, variant, _ in members}) == 1
+        return [
+            (document, index)
+            for document, index, variant, owner in members
+            if (is_one or variant == self.variant) and (owner == self.owner or document.is_open)
+        ]
 
     def fitting(self, alike: Collection[Document], free: Collection[Document]) -> list[Document]:
         """Return those of the `free` documents that the call may take. `alike` are all that have its name."""

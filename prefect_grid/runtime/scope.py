@@ -11,8 +11,9 @@ import contextlib
 import itertools
 import json
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import UUID, uuid4
 
 import httpx
@@ -53,6 +54,9 @@ class Scope:
         self._pass = (caller.run_count, caller.pass_id)
         self._claims: dict[str, Tries] = {}
         self._named: dict[str, list[Document]] = {}
+        self._seats: dict[str, list[tuple[Document, int]]] = {}
+        # This pass's packs: by their slots, and those that still take calls by the kind of those.
+        self.packs: dict[object, Any] = {}
         self.holds: dict[str, Hold] = {}
         self._turn = asyncio.Lock()
 
@@ -94,10 +98,11 @@ class Scope:
             await self._replace(list(self.holds.values()))
             self._pass, self._claims, self._loaded = (caller.run_count, caller.pass_id), {}, False
             self.interrupted = self._announced = False
+            self.packs = {}
         if self._flow_run_id and (caller.distributed or not self._loaded):
             held = {slot: hold.document for slot, hold in self.holds.items()}
             found = await Document.all_of(self.server, self._flow_run_id, TASK) | held
-            self.documents, self._named = {}, {}
+            self.documents, self._named, self._seats = {}, {}, {}
             for slot in sorted(found, key=lambda slot: int(slot.rpartition("-")[2])):
                 self._add(found[slot])
             self._loaded = True
@@ -113,10 +118,8 @@ class Scope:
     async def holding(self, caller: Caller, wish: Wish) -> AsyncIterator[Hold]:
         """Give the caller the first document that fits, and that no other call in this pass has, or has had."""
         async with self._turn:
-            await self._refresh(caller)
-            if caller.pass_id != self._pass[1]:
-                raise asyncio.CancelledError("a later try of the flow has taken over")
-            document = await self._claim(caller, wish)
+            await self._refresh_in_time(caller)
+            document = self.documents[wish.slot] if wish.slot else await self._claim(caller, wish)
             slot = document.contents.slot
             await self._replace([self.holds[slot]] if slot in self.holds else [])
             wish.sign(document)
@@ -127,11 +130,35 @@ class Scope:
             del self.holds[slot]
             hold.released.set()
 
+    async def _refresh_in_time(self, caller: Caller) -> None:
+        await self._refresh(caller)
+        if caller.pass_id != self._pass[1]:
+            raise asyncio.CancelledError("a later try of the flow has taken over")
+
+    async def take_seat(self, caller: Caller, wish: Wish) -> tuple[Document, int] | None:
+        """Give the caller the first place in an earlier pack that fits, and that no other call in this pass has had."""
+        async with self._turn:
+            await self._refresh_in_time(caller)
+            for document, index in wish.seats(self._seats.get(wish.name, ())):
+                if document.contents.record and await self._take(caller, f"{document.contents.slot}-{index}"):
+                    return document, index
+        return None
+
+    async def seat(self, document: Document, members: Sequence[tuple[Caller, Wish]]) -> None:
+        """Note who is in a new pack, before its record is first saved."""
+        async with self._turn:
+            for index, (caller, wish) in enumerate(members):
+                await self._take(caller, f"{document.contents.slot}-{index}")
+                document.contents.members.append((wish.name, wish.variant, wish.owner))
+                self._seats.setdefault(wish.name, []).append((document, index))
+
     def _add(self, document: Document) -> None:
         contents = document.contents
         self.documents[contents.slot] = document
         for name in filter(None, (contents.slot.rpartition("-")[0], contents.known_as)):
             self._named.setdefault(name, []).append(document)
+        for index, (name, _, _) in enumerate(contents.members):
+            self._seats.setdefault(name, []).append((document, index))
 
     async def _claim(self, caller: Caller, wish: Wish) -> Document:
         names = filter(None, (wish.former_name, wish.name))

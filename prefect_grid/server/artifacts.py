@@ -18,6 +18,8 @@ from gridjobs.engine.running import Reporter, happened, spawn, usage_summary
 from prefect_grid.server.api import Server
 
 _PROGRESS_SECONDS = 5
+# The ids are saved with the record, so those of ended jobs go once there are so many.
+_MOST_SHOWN = 200
 
 
 def _cell(text: str) -> str:
@@ -90,6 +92,9 @@ class ArtifactReporter(Reporter):
                     await self._show_job(job, cluster, status)
                 except Exception as error:
                     self.warning(f"Could not show the status of job {status.handle.id}: {error}")
+                if status.state.ended and len(self._shown) > _MOST_SHOWN:
+                    for name in (job, f"{job} progress"):
+                        self._shown.pop(name, None)
 
     async def _show_job(self, job: str, cluster: str, status: JobStatus) -> None:
         title = _cell(f"Job {status.handle.id} on {cluster}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
@@ -23,6 +24,7 @@ from prefect_grid.server.api import BRIEFLY, Server
 VERSION = 1
 TASK = "gridjobs-task"
 WORKER = "gridjobs-worker"
+_PAGE = "gridjobs-page"
 _DESCRIPTION = "How gridjobs finds this run's job again. Without it, a retry starts a second job."
 _PROGRESS_SECONDS = 30
 
@@ -38,6 +40,8 @@ class Contents(BaseModel):
     known_as: str | None = None
     variant: str | None = None
     owner: str | None = None
+    # The name, variant and owner of each call in a pack.
+    members: list[tuple[str, str | None, str | None]] = Field(default=[])
     clusters: dict[str, dict[str, Any]] = Field(default={})
     record: dict[str, Any] | None = None
     progress: dict[str, Any] | None = None
@@ -52,7 +56,7 @@ class Contents(BaseModel):
 
 
 class Document:
-    """The life cycle's `Store`. A task outside any flow run has one that stays in memory."""
+    """The life cycle's `RecordStore`. A task outside any flow run has one that stays in memory."""
 
     def __init__(self, server: Server, flow_run_id: UUID | None, kind: str, contents: Contents) -> None:
         self.contents = contents
@@ -66,6 +70,7 @@ class Document:
         self._written = self._data()
         self.written_at = time.monotonic()
         self._writing = asyncio.Lock()
+        self._pages: dict[str, dict[str, Any] | None] = {}
 
     @classmethod
     def new(cls, server: Server, flow_run_id: UUID | None, kind: str, slot: str) -> Document:
@@ -97,6 +102,16 @@ class Document:
     async def save(self, data: dict[str, Any]) -> None:
         self.contents.record = data
         await self.write()
+
+    async def load_pages(self, names: Sequence[str]) -> list[dict[str, Any] | None]:
+        if self._flow_run_id and not self._pages.keys() >= set(names):
+            stored = await self.all_of(self.server, self._flow_run_id, _PAGE)
+            self._pages |= {name: stored[name].contents.record for name in names if name in stored}
+        return [self._pages.get(name) for name in names]
+
+    async def save_page(self, name: str, data: dict[str, Any]) -> None:
+        await self.new(self.server, self._flow_run_id, _PAGE, name).save(data)
+        self._pages[name] = data
 
     @property
     def is_open(self) -> bool:

@@ -5,7 +5,7 @@ import inspect
 
 from airflow_provider_grid.operators import GridJobOperator
 from gridjobs import JobSpec
-from gridjobs.cli.flags import Owning, Placing
+from gridjobs.cli.flags import Owning, Packing, Placing
 from gridjobs.cli.job import JobFlags
 from gridjobs.lifecycle.policy import RunOptions
 
@@ -20,6 +20,6 @@ def test_the_operator_has_them_all_and_only_its_own_beside():
 
 
 def test_the_command_line_has_them_all():
-    flags = {field.name for group in (JobFlags, Placing, Owning) for field in dataclasses.fields(group)}
+    flags = {field.name for group in (JobFlags, Placing, Packing, Owning) for field in dataclasses.fields(group)}
     # A script and its arguments are the command's words, and a terminal shows all output.
     assert (FIELDS | OPTIONS) - flags == {"script", "args", "log_limit"}

@@ -137,5 +137,5 @@ def test_each_call_of_a_chunk_has_its_own_files(cluster, tmp_path):
         list(pool.map(shout, "abc", chunksize=2))
     assert {path.stem: path.read_text() for path in tmp_path.glob("*.out")} == {"a": "A", "b": "B", "c": "C"}
     pool = gridjobs.Executor(cluster, outputs={"out": f"{tmp_path}/{{sample}}.out"})
-    with pool, pytest.raises(gridjobs.InvalidSpec, match="the calls of a chunk share a folder"):
-        pool.map(shout, "abc", chunksize=2)
+    with pool, pytest.raises(gridjobs.InvalidSpec, match="the elements share a folder"):
+        list(pool.map(shout, "abc", chunksize=2))

@@ -27,12 +27,19 @@ class JsonStore:
 
     def __init__(self):
         self.text = "null"
+        self.pages = {}
         self.saves = 0
         self.die_at = None
         self.die_after_saving = False
 
     async def load(self):
         return json.loads(self.text)
+
+    async def load_pages(self, names):
+        return [json.loads(self.pages.get(name, "null")) for name in names]
+
+    async def save_page(self, name, data):
+        self.pages[name] = json.dumps(data)
 
     async def save(self, data):
         self.saves += 1

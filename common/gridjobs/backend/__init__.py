@@ -8,6 +8,7 @@ from gridjobs.backend.interface import (
     Chunk,
     Control,
     Found,
+    Packed,
     Shipment,
     Submission,
 )

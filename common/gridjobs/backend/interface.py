@@ -9,13 +9,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from gridjobs.backend.settings import Settings
 from gridjobs.concurrency import forever
 from gridjobs.model import Capacity, Estimate, JobFilter, JobHandle, JobRef, JobSpec, JobStatus, job_name
+from gridjobs.model.array import Array
 from gridjobs.model.errors import GridError, Unsupported
 
 if TYPE_CHECKING:
@@ -79,6 +80,24 @@ class Shipment:
     helper: str = field(default="", repr=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Packed:
+    """The user's `elements` that one native job runs, `size` in each of its own and `slots` at a time.
+
+    `whole`: the indices in all parts of the array. `time_limit`, `cpus` and `gpus` are those of one element.
+    `item`: for a function, the column with its argument. One interpreter then takes element after element.
+    """
+
+    elements: Array
+    whole: Sequence[int]
+    size: int
+    slots: int
+    time_limit: timedelta | None
+    cpus: int | None
+    gpus: int | None
+    item: str
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Submission:
     """One native job to create.
@@ -96,6 +115,7 @@ class Submission:
     `former_fingerprint`: what an earlier release made of the same spec, where that differs.
     `owners`: the element of each input and output that is named after its row.
     `origin`: one word that says whose job it is. `job_script` holds it; put it also where the cluster's tools show it.
+    `pack`: if set, `spec` asks for whole packs and its array counts those. The cluster must not run one twice.
     """
 
     spec: JobSpec
@@ -115,6 +135,7 @@ class Submission:
     shipment: Shipment = Shipment()
     owners: Mapping[str, int] = field(default_factory=dict)
     origin: str = ""
+    pack: Packed | None = None
 
     def is_known_by(self, fingerprint: str) -> bool:
         return fingerprint in (self.fingerprint, self.former_fingerprint)

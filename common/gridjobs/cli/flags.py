@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gridjobs.cli.pairs import nested, pairs
-from gridjobs.lifecycle.policy import Checkpoint, Resubmit
+from gridjobs.lifecycle.policy import Checkpoint, Pack, Resubmit
 from gridjobs.model.errors import InvalidSpec
 
 Words = list[str] | None
@@ -23,6 +23,7 @@ def flag(names: str, metavar: str | None, text: str, panel: str | None = None) -
 
 
 _placing = partial(flag, panel="Placement")
+_packing = partial(flag, panel="Packs")
 _owning = partial(flag, panel="Time-outs and recovery")
 
 
@@ -40,6 +41,19 @@ class Placing:
             raise InvalidSpec("--per-cluster starts with the cluster's name, as in --per-cluster a.cpus=4")
         per_cluster = {name: _as_fields(changes) for name, changes in per_cluster.items()}
         return {**vars(self), "per_cluster": per_cluster}
+
+
+@dataclass(frozen=True)
+class Packing:
+    pack: Annotated[int | None, _packing("--pack", "N", "Run this many elements of an array in each job.")] = None
+    slots: Annotated[int | None, _packing("--slots", "N", "How many of a pack's elements run at once.")] = None
+
+    def options(self) -> dict[str, Any]:
+        if self.pack is None and self.slots is not None:
+            raise InvalidSpec("--slots needs --pack, the number of elements in each job")
+        return (
+            {} if self.pack is None else {"pack": Pack(size=self.pack, slots=1 if self.slots is None else self.slots)}
+        )
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,18 @@ from typing import Any
 
 from gridjobs.cli import exits
 from gridjobs.cli.clusters import Where
-from gridjobs.cli.flags import Json, Owning, Placing, Quiet
+from gridjobs.cli.flags import Json, Owning, Packing, Placing, Quiet
 from gridjobs.cli.job import JobFlags
 from gridjobs.cli.progress import Progress
 from gridjobs.cli.terminal import Terminal, plain
+from gridjobs.client.targets import client_of
 from gridjobs.concurrency import finish
 from gridjobs.lifecycle.policy import RunOptions
+from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
 from gridjobs.lifecycle.steps import Done
+from gridjobs.lifecycle.task import Task
 from gridjobs.model import JobSpec, JobState
 from gridjobs.model.errors import InvalidSettings, InvalidSpec, Rejected, Unsupported
 from gridjobs.placement import planner
@@ -51,6 +54,7 @@ async def run(
     job: JobFlags,
     owning: Owning,
     placing: Placing,
+    packing: Packing,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> int:
@@ -67,7 +71,9 @@ async def run(
         return True
 
     async with where.several(job.default_name) as clusters:
-        options = RunOptions(**placing.options(clusters), **owning.options(), log_limit=progress.log_limit)
+        options = RunOptions(
+            **placing.options(clusters), **owning.options(), **packing.options(), log_limit=progress.log_limit
+        )
         with progress.shown():
             done = await _see_through(Run(spec, clusters, options, reporter=progress), placing.key, should_cancel)
     progress.conclude(done)
@@ -81,13 +87,19 @@ async def run(
 
 
 async def submit(
-    terminal: Terminal, where: Where, job: JobFlags, placing: Placing, as_json: Json = False, quiet: Quiet = False
+    terminal: Terminal,
+    where: Where,
+    job: JobFlags,
+    placing: Placing,
+    packing: Packing,
+    as_json: Json = False,
+    quiet: Quiet = False,
 ) -> int:
     """Start a job, print its handle, and leave it running."""
     progress = Progress(terminal, quiet=quiet, as_json=as_json)
     spec = _spec(job, progress)
     async with where.several(job.default_name) as clusters:
-        options = RunOptions(**placing.options(clusters))
+        options = RunOptions(**placing.options(clusters), **packing.options())
         done = await _see_through(Run(spec, clusters, options, reporter=progress, detach=True), placing.key)
     if as_json:
         terminal.json([{"id": handle.id, "handle": str(handle), "on": name} for name, handle in progress.submitted])
@@ -99,11 +111,12 @@ async def submit(
     return 0
 
 
-async def render(terminal: Terminal, where: Where, job: JobFlags, as_json: Json = False) -> int:
+async def render(terminal: Terminal, where: Where, job: JobFlags, packing: Packing, as_json: Json = False) -> int:
     """Show the request that would be sent, without sending anything."""
     spec = job.spec()
     async with where.one(job.default_name) as cluster:
-        request = cluster.render(spec)
+        client = client_of(cluster)
+        request = client.render(spec, Task(spec, {"": client}, RunOptions(**packing.options()), Turn()).layout(""))
     if as_json:
         terminal.json(request)
         return 0

@@ -7,8 +7,23 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
+from gridjobs.launch.script import row_bytes
 from gridjobs.model import ElementStatus, JobHandle, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import JobNotFound
+
+# What our own lines take of a script, at the most.
+_OWN_BYTES = 48 * 1024
+_FILE_BYTES = 600
+
+
+def scales(spec: JobSpec, most: int | None) -> tuple[Callable[[int], int] | None, int]:
+    """Return what each element adds to a script of at most `most` bytes, if that matters, and the room for those."""
+    if not (most and spec.array and (rows := spec.array.rows)):
+        return None, 0
+    texts = [spec.script or "", *(spec.command or ()), *spec.args, *spec.setup, *spec.env, *spec.env.values()]
+    room = most - _OWN_BYTES - row_bytes({"program": "".join(texts)})
+    files = _FILE_BYTES * sum("{" in inside for inside in (*spec.inputs, *spec.outputs))
+    return (lambda index: row_bytes(rows[index]) + files) if room > 0 else None, room
 
 
 def split(spec: JobSpec, size: int | None, weigh: Callable[[int], int] | None = None, most: int = 0) -> list[JobSpec]:
@@ -78,13 +93,14 @@ def combine(handle: JobHandle, parts: Sequence[JobStatus]) -> JobStatus:
     )
 
 
-def _has(ascending: Sequence[int], index: int) -> bool:
-    return ascending[bisect.bisect_left(ascending, index)] == index
-
-
 def holder(handle: JobHandle, element: int | None) -> JobRef:
-    """Return the native job that runs an element."""
-    for ref in handle.refs:
-        if element is None or not ref.indices or (ref.indices[-1] >= element and _has(ref.indices, element)):
-            return ref
+    """Return the native job that runs an element. The parts of an array come in the order of their indices."""
+    refs = handle.refs
+    if refs and (element is None or not refs[0].indices):
+        return refs[0]
+    if element is not None:
+        part = bisect.bisect_left(refs, element, key=lambda ref: ref.indices[-1] if ref.indices else element)
+        for ref in refs[part : part + 1]:
+            if not ref.indices or ref.indices[bisect.bisect_left(ref.indices, element)] == element:
+                return ref
     raise JobNotFound(f"Job {handle.id} has no element {element}")

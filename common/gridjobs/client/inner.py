@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from gridjobs.backend import Backend, Settings, Submission, registry
 from gridjobs.client import arrays, masking, output, submitter
+from gridjobs.client.packs import layout
+from gridjobs.client.packs.reader import PackReader
 from gridjobs.client.session import Session
 from gridjobs.client.submitter import Order
 from gridjobs.client.updates import Statuses
@@ -51,15 +53,15 @@ class ClusterClient:
             raise InvalidSettings(f"Job {handle.id} runs on {handle.backend}, not on {self.settings.url}")
         return handle
 
-    def render(self, spec: JobSpec) -> Any:
-        requests = [self.backend.render(job) for job in self.drafts(spec)]
+    def render(self, spec: JobSpec, pack: layout.Layout | None = None) -> Any:
+        requests = [self.backend.render(job) for job in self.drafts(spec, pack)]
         return requests[0] if len(requests) == 1 else requests
 
-    def drafts(self, spec: JobSpec) -> list[Submission]:
+    def drafts(self, spec: JobSpec, pack: layout.Layout | None = None) -> list[Submission]:
         resolved = submitter.resolve(self.backend, spec)
         if not self.backend.capabilities.native_arrays:
             resolved = resolved.replace(max_parallel=None)
-        return submitter.submissions(self.backend, Order(spec=spec, key="render"), resolved, None)
+        return submitter.submissions(self.backend, Order(spec=spec, key="render", pack=pack), resolved, None)
 
     async def attach(self, native_id: str | int) -> JobHandle:
         session, text = self.session, str(native_id).strip()
@@ -71,6 +73,10 @@ class ClusterClient:
 
     async def status(self, handle: JobHandle, patience: float | None = None) -> JobStatus:
         """Return the cluster's word on a job, without waiting for its results."""
+        status = await self._by_pack(handle, patience)
+        return await PackReader(self.session).status(status, patience) if layout.is_packed(handle) else status
+
+    async def _by_pack(self, handle: JobHandle, patience: float | None = None) -> JobStatus:
         session = self.session
 
         async def ask() -> JobStatus:
@@ -92,8 +98,8 @@ class ClusterClient:
         handle, session, position = self.own(handle), self.session, output.Position()
         if not self.backend.capabilities.output:
             raise self.backend.unsupported("output")
-        status = await self.status(handle)
-        if element is not None and element not in (status.elements or {}):
+        status = await self._by_pack(handle)
+        if element is not None and layout.locate(handle, element)[1] not in (status.elements or {}):
             raise JobNotFound(f"Job {handle.id} has no element {element}")
         if follow:
             batches = output.follow(session, handle, position, element)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field, replace
 
+from gridjobs.backend import Chunk
 from gridjobs.client import arrays, closings
+from gridjobs.client.packs.layout import is_packed, locate
 from gridjobs.client.session import Session
 from gridjobs.client.updates import Updates
 from gridjobs.concurrency import each, spawn
+from gridjobs.launch.pack_log import by_element
 from gridjobs.launch.result import MARK, TAIL_BYTES, without_result
-from gridjobs.model import Cause, ElementStatus, JobHandle, JobState, JobStatus, PlainJson
+from gridjobs.model import Cause, ElementStatus, JobHandle, JobRef, JobState, JobStatus, PlainJson
 from gridjobs.model.errors import GridError
 
 log = logging.getLogger(__name__)
@@ -28,15 +33,19 @@ _UNREAD = "the output, and so any result, could not be read"
 
 @dataclass(slots=True)
 class Stream:
-    """How far one output has been read. `pending` is an unfinished line, one character for each byte."""
+    """How far one output has been read. `pending` is an unfinished line, one character for each byte.
+
+    `pieces`: in a pack, its elements' unfinished lines.
+    """
 
     cursor: str | None = None
     pending: str = ""
+    pieces: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Position(PlainJson):
-    """How far a handle's outputs have been read, by element; a plain job's goes under -1."""
+    """How far a handle's outputs have been read, by element or pack; a plain job's goes under -1."""
 
     streams: dict[int, Stream] = field(default_factory=dict)
     done: set[int] = field(default_factory=set)
@@ -80,27 +89,34 @@ async def _new_lines(
 ) -> AsyncGenerator[list[str]]:
     """Yield the lines that are new since `position`, which has moved past each batch by the time it is yielded.
 
-    Lines of an array start with their element's index, unless `only` picks one element.
+    Lines of an array start with their element's index, unless `only` picks one element. `status` is by pack.
     """
+    wanted, packed = None if only is None else locate(status.handle, only)[1], is_packed(status.handle)
     items = [
         (element, item)
         for element, item in arrays.elements_of(status)
-        if (-1 if element is None else element) not in position.done and only in (None, element)
+        if (-1 if element is None else element) not in position.done and wanted in (None, element)
     ]
     await _let_arrive(session, status.handle, items, patience)
     for element, item in items:
         if item.state is JobState.QUEUED and (element is not None or not session.backend.output_while_queued):
             continue
-        prefix = f"[{element}] " if element is not None and only is None else ""
+        prefix = f"[{element}] " if element is not None and only is None and not packed else ""
         more = True
         while more:
-            lines, more = await _read(session, status.handle, element, position, item.state.ended, patience)
+            lines, more = await _read(session, status.handle, element, position, item.state.ended, patience, only)
             if lines:
                 yield [prefix + line for line in lines] if prefix else lines
 
 
 async def _read(
-    session: Session, handle: JobHandle, element: int | None, position: Position, ended: bool, patience: float | None
+    session: Session,
+    handle: JobHandle,
+    element: int | None,
+    position: Position,
+    ended: bool,
+    patience: float | None,
+    only: int | None,
 ) -> tuple[list[str], bool]:
     slot = -1 if element is None else element
     ref, stream = arrays.holder(handle, element), position.streams.get(slot, Stream())
@@ -109,8 +125,12 @@ async def _read(
     )
     last = ended and not chunk.more
     lines, rest = split_lines(stream.pending.encode("latin-1") + chunk.data, last=last)
-    position.size += len(chunk.data)
-    position.streams[slot] = Stream(chunk.cursor, rest.decode("latin-1"))
+    if is_packed(handle):
+        pairs = [*by_element(lines, stream.pieces, MAX_LINE_BYTES), *(stream.pieces.items() if last else ())]
+        lines = [f"[{f'pack {element}' if index is None else index}] {text}" for index, text in pairs if only is None]
+        lines += [text for index, text in pairs if only is not None and index == only]
+    position.size += sum(len(line) + 1 for line in lines) if is_packed(handle) else len(chunk.data)
+    position.streams[slot] = Stream(chunk.cursor, rest.decode("latin-1"), stream.pieces)
     if last:
         del position.streams[slot]
         position.done.add(slot)
@@ -123,7 +143,7 @@ async def read_now(
     """Yield all the output that there is now, unfinished last lines too."""
     async for lines in _new_lines(session, status, position, only, patience=None):
         yield lines
-    for slot, stream in position.streams.items():
+    for slot, stream in () if is_packed(status.handle) else position.streams.items():
         lines, _ = split_lines(stream.pending.encode("latin-1"), last=True)
         yield [f"[{slot}] {line}" if slot >= 0 and only is None else line for line in lines]
 
@@ -140,7 +160,7 @@ async def follow(
     changed = asyncio.Event()
 
     async def track() -> None:
-        async with contextlib.aclosing(Updates(session, handle)) as news:
+        async with contextlib.aclosing(Updates(session, handle, by_pack=True)) as news:
             async for update in news:
                 if update.status is not None:
                     latest[:] = [update.status]
@@ -183,10 +203,26 @@ async def last_lines(session: Session, handle: JobHandle, element: int | None, c
     """Return the end of an ended job's output, or nothing if it cannot be read."""
     if handle.refs and session.backend.capabilities.output:
         with contextlib.suppress(GridError):
-            ref = arrays.holder(handle, element)
+            ref, number = locate(handle, element)
+            if is_packed(handle):
+                return await _last_in_pack(session, ref, number, element, count)
             tail = await session.call(lambda: session.backend.tail(ref, element, TAIL_BYTES), patience=5)
             return split_lines(tail, last=True)[0][-count:]
     return []
+
+
+async def _last_in_pack(session: Session, ref: JobRef, pack: int | None, element: int | None, count: int) -> list[str]:
+    """Where the element has printed nothing, what its job has may explain that."""
+    kept: dict[int | None, deque[str]] = {index: deque(maxlen=count) for index in (element, None)}
+    chunk, rest, pieces = Chunk(b"", "", more=True), b"", dict[int, str]()
+    while chunk.more:
+        read = functools.partial(session.backend.read, ref, pack, chunk.cursor or None, ended=True)
+        chunk = await session.call(read, patience=5)
+        lines, rest = split_lines(rest + chunk.data, last=not chunk.more)
+        for index, text in by_element(lines, pieces, MAX_LINE_BYTES):
+            if index in kept:
+                kept[index].append(text)
+    return list(kept[element] or kept[None])
 
 
 async def last_lines_of(session: Session, status: JobStatus, count: int) -> list[str]:
@@ -208,7 +244,7 @@ async def read_results(
 
     Trouble with reading never fails a job. It is returned, and a second call reads what is still missing.
     """
-    if not status.state.ended or not session.backend.capabilities.output:
+    if not status.state.ended or not session.backend.capabilities.output or is_packed(status.handle):
         return status, None
     troubles: list[GridError] = []
 

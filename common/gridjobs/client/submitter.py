@@ -5,28 +5,35 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import posixpath
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial, reduce
 from typing import Any
 
-from gridjobs.backend import Backend, Found, Shipment, Submission, registry
+from gridjobs.backend import Backend, Found, Packed, Shipment, Submission, registry
 from gridjobs.client import arrays, masking, shipper
+from gridjobs.client.packs import layout
 from gridjobs.client.session import Session
 from gridjobs.client.sharing.holds import Owner, holding
 from gridjobs.concurrency import each, finish
-from gridjobs.launch.script import row_bytes
-from gridjobs.model import JobHandle, JobRef, JobSpec, fingerprint_of, merge, suggest, token_of
+from gridjobs.model import (
+    FINGERPRINT_LENGTH,
+    JobHandle,
+    JobRef,
+    JobSpec,
+    digest,
+    fingerprint_of,
+    merge,
+    suggest,
+    token_of,
+)
 from gridjobs.model.errors import AuthError, GridError, InvalidSpec, Rejected, Unavailable, Unsupported
 from gridjobs.model.file_names import by_row
 from gridjobs.shipping.calls import as_first_released, steady, value_files
 
 MAX_KEY_LENGTH = 4096
 _CREATES_AT_ONCE = 8
-# What our own lines take of a script, at the most.
-_OWN_BYTES = 48 * 1024
-_FILE_BYTES = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +44,7 @@ class Order:
     `any_spec`: the key is ours alone, so a job under it is adopted even if the spec has changed since.
     `sealed`: whatever exists under the key was sent with the seal. `owner`: the task, if it is more than this order.
     `in_flight`: filled, as the submit goes, with the tokens under which a job may exist; for one who cancels it.
-    `found`: filled with the ids of the jobs that were there before.
+    `found`: filled with the ids of the jobs that were there before. `longest`: the most time that a pack may ask for.
     """
 
     spec: JobSpec
@@ -56,6 +63,8 @@ class Order:
     owner: Owner | None = None
     origin: str = ""
     shipment: Shipment = field(default_factory=Shipment)
+    pack: layout.Layout | None = None
+    longest: timedelta | None = None
     in_flight: set[str] = field(default_factory=set, compare=False)
     found: set[str] = field(default_factory=set, compare=False)
 
@@ -116,7 +125,8 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
     """Return the native jobs that make up an order, for a resolved `spec` and arrays of at most `size`."""
     native = backend.capabilities.native_arrays
     if not native and spec.max_parallel:
-        if spec.array and spec.max_parallel < len(spec.array.indices):
+        count = len(spec.array.indices) if spec.array else 0
+        if spec.max_parallel < (order.pack.width(count) if order.pack else count):
             raise Unsupported(
                 f"{backend.settings.title} has no arrays of its own, so max_parallel needs someone to start the "
                 "elements in turn: use gridjobs.run or an engine's task"
@@ -124,11 +134,20 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
         spec = spec.replace(max_parallel=None)
     identity, options, shipment = steady(order.spec), own_options(backend, spec), order.shipment
     fingerprint = fingerprint_of(identity.model_copy(update=shipment.identity) if shipment.identity else identity)
-    family, earlier = token_of(order.family or order.key), as_first_released(order.spec)
+    fingerprint = digest(f"{fingerprint} {order.pack}", FINGERPRINT_LENGTH) if order.pack else fingerprint
+    family, earlier = token_of(order.family or order.key), None if order.pack else as_first_released(order.spec)
     former = fingerprint_of(earlier) if earlier else None
     scratch = (shipment.folders or backend.settings.scratch) if spec.workdir is None and spec.has_program else None
     if scratch:
         spec = spec.model_copy(update={"workdir": posixpath.join(scratch, family)})
+    size = size if native else 1
+    parts: Iterable[tuple[JobSpec, Mapping[str, int], Packed | None]]
+    if order.pack:
+        parts = layout.split(spec, order.pack, size, order.longest)
+    else:
+        parts = (
+            (*by_row(part), None) for part in arrays.split(spec, size, *arrays.scales(spec, backend.max_script_bytes))
+        )
     return [
         Submission(
             spec=part,
@@ -147,20 +166,10 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
             shipment=shipment,
             owners=owners,
             origin=order.origin,
+            pack=pack,
         )
-        for number, (part, owners) in enumerate(
-            map(by_row, _split(spec, size if native else 1, backend.max_script_bytes))
-        )
+        for number, (part, owners, pack) in enumerate(parts)
     ]
-
-
-def _split(spec: JobSpec, size: int | None, most: int | None) -> list[JobSpec]:
-    if not (most and spec.array and (rows := spec.array.rows)):
-        return arrays.split(spec, size)
-    texts = [spec.script or "", *(spec.command or ()), *spec.args, *spec.setup, *spec.env, *spec.env.values()]
-    room = most - _OWN_BYTES - row_bytes({"program": "".join(texts)})
-    files = _FILE_BYTES * sum("{" in inside for inside in (*spec.inputs, *spec.outputs))
-    return arrays.split(spec, size, (lambda index: row_bytes(rows[index]) + files) if room > 0 else None, room)
 
 
 async def _parts(session: Session, order: Order, spec: JobSpec, patience: float | None) -> list[Submission]:
@@ -170,9 +179,10 @@ async def _parts(session: Session, order: Order, spec: JobSpec, patience: float 
     return submissions(backend, order, spec, size)
 
 
-def _marked(ref: JobRef, job: Submission, sealed: bool | None) -> JobRef:
-    indices = job.spec.array.indices if job.spec.array else ref.indices
-    return replace(ref, token=job.token, indices=indices).with_seal(sealed)
+def _marked(backend: Backend[Any], ref: JobRef, job: Submission, sealed: bool | None) -> JobRef:
+    ref = replace(ref, token=job.token, indices=job.spec.array.indices if job.spec.array else ref.indices)
+    uploads = bool(job.spec.outputs) and not backend.capabilities.has_files
+    return layout.marked(ref, job.pack, uploads=uploads) if job.pack else ref.with_seal(sealed)
 
 
 def _seals(backend: Backend[Any], job: Submission) -> bool:
@@ -194,15 +204,18 @@ async def _look_up(
 async def find(session: Session, order: Order, patience: float | None = None) -> JobHandle:
     """Return whatever exists under the order's key, whichever spec it has. The handle is empty if nothing does."""
     jobs = await _parts(session, order, order.spec, patience)
-    found = await _look_up(session, order, jobs, patience)
-    refs = [_marked(found[job.token].ref, job, found[job.token].sealed) for job in jobs if job.token in found]
-    number, more = len(jobs), bool(jobs and order.spec.array and session.backend.max_script_bytes)
+
+    def refs_of(jobs: Sequence[Submission], found: Mapping[str, Found]) -> list[JobRef]:
+        return [_marked(session.backend, hit.ref, job, hit.sealed) for job in jobs if (hit := found.get(job.token))]
+
+    refs = refs_of(jobs, await _look_up(session, order, jobs, patience))
+    number, more = len(jobs), bool(jobs and order.spec.array and session.backend.max_script_bytes and not order.pack)
     while more:
         # Without its rows, we cannot tell into how many parts an array was split for its size.
         tokens = [token_of(order.key, part) for part in range(number, number + _CREATES_AT_ONCE)]
         further = [replace(jobs[0], token=token, spec=jobs[0].spec.replace(array=None)) for token in tokens]
         found = await _look_up(session, replace(order, maybe_sent=False), further, patience)
-        refs += [_marked(found[job.token].ref, job, found[job.token].sealed) for job in further if job.token in found]
+        refs += refs_of(further, found)
         number, more = number + _CREATES_AT_ONCE, any(token in found for token in tokens)
     return JobHandle(session.backend.settings.backend_name, tuple(refs))
 
@@ -220,6 +233,8 @@ async def submit(session: Session, order: Order, patience: float | None = None) 
         backend.render(job)
     async with _alone(session, order.key), contextlib.AsyncExitStack() as stack:
         try:
+            if order.pack:
+                order = replace(order, longest=await layout.longest_time(session, spec, patience))
             if spec.array is not None:
                 jobs = await _parts(session, order, spec, patience)
             known = await _look_up(session, order, jobs, patience)
@@ -282,7 +297,7 @@ def _adopt(backend: Backend[Any], found: Found, job: Submission, order: Order) -
             "give each job a key of its own"
         )
     order.in_flight.add(job.token)
-    return _marked(found.ref, job, _seals(backend, job) and (order.new or order.sealed or found.sealed))
+    return _marked(backend, found.ref, job, _seals(backend, job) and (order.new or order.sealed or found.sealed))
 
 
 async def _create_all(
@@ -342,7 +357,8 @@ async def _create(session: Session, order: Order, job: Submission, patience: flo
         try:
             # Abandoning a create halfway would leave a job that nobody can cancel yet.
             async with session.creating:
-                return _marked(await session.once(lambda: finish(send())), job, _seals(session.backend, job))
+                ref = await session.once(lambda: finish(send()))
+            return _marked(session.backend, ref, job, _seals(session.backend, job))
         except GridError as error:
             unclear, ever_unclear = error.maybe_done, ever_unclear or error.maybe_done
             raise

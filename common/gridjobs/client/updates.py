@@ -9,6 +9,8 @@ import logging
 from typing import NamedTuple, Self
 
 from gridjobs.client import arrays
+from gridjobs.client.packs.layout import is_packed
+from gridjobs.client.packs.reader import PackFollower
 from gridjobs.client.poll import Subscription
 from gridjobs.client.session import Session
 from gridjobs.model import JobHandle, JobStatus
@@ -25,16 +27,23 @@ class Update(NamedTuple):
 
 
 class _Feed(Subscription):
-    __slots__ = ("_ended", "_handle", "_session")
+    __slots__ = ("_ended", "_handle", "_packs", "_session")
 
-    def __init__(self, session: Session, handle: JobHandle) -> None:
+    def __init__(self, session: Session, handle: JobHandle, *, by_pack: bool = False) -> None:
+        """With `by_pack`, the elements of a packed array's status are its packs, as the cluster has them."""
         super().__init__(session.watcher, handle.refs)
         self._session = session
         self._handle = handle
         self._ended = False
+        self._packs = PackFollower(session, self.wake) if is_packed(handle) and not by_pack else None
 
     def __aiter__(self) -> Self:
         return self
+
+    def close(self) -> None:
+        super().close()
+        if self._packs:
+            self._packs.close()
 
     async def aclose(self) -> None:
         self.close()
@@ -44,8 +53,12 @@ class _Feed(Subscription):
             raise refusal
         parts = [job.status for job in self.jobs if job.status is not None]
         status = arrays.combine(self._handle, parts) if len(parts) == len(self.jobs) else None
+        trouble = next((job.trouble for job in self.jobs if job.trouble), None)
+        if self._packs and status:
+            self._packs.heed(status)
+            status, trouble = self._packs.status, trouble or self._packs.trouble
         self._ended = status is not None and status.state.ended
-        return Update(status, next((job.trouble for job in self.jobs if job.trouble), None))
+        return Update(status, trouble)
 
 
 class Updates(_Feed):

@@ -7,6 +7,8 @@ from gridjobs.backend import Settings, registry
 from gridjobs.backend.registry import DEFAULT_URL
 from gridjobs.model import MAX_SCRIPT_BYTES, describe, digest, merge, parse_seconds, suggest
 from gridjobs.model.file_names import as_pattern, by_row
+from gridjobs.shipping.arguments import Arguments, discard
 from gridjobs.shipping.calls import as_first_released, steady
-from gridjobs.shipping.functions import Shipped, check_function, check_serializer, discard
-from gridjobs.shipping.values import plain, value_of
+from gridjobs.shipping.functions import Shipped, check_function, check_serializer
+from gridjobs.shipping.source import Expression
+from gridjobs.shipping.values import is_inline, plain, value_of

@@ -18,8 +18,9 @@ from gridjobs.client.targets import (
     url_of,
 )
 from gridjobs.concurrency import Backoff, Batcher, block_on, each, finish, first_of, forever, on_shared_loop, spawn
+from gridjobs.lifecycle.elements import Elements, done_of, options_for_calls
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import JobEntry, MemoryStore, Record, Store, Turn, check_version, now
+from gridjobs.lifecycle.record import JobEntry, MemoryStore, Record, RecordStore, Store, Turn, check_version, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import account_of, drive, observe

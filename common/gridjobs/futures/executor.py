@@ -20,15 +20,19 @@ from gridjobs.client.inner import ClusterClient
 from gridjobs.client.targets import Clusters, client_of, named
 from gridjobs.concurrency import block_on, finish, spawn
 from gridjobs.concurrency.loop import shared_loop
-from gridjobs.lifecycle.policy import RunOptions
+from gridjobs.lifecycle.elements import Elements, options_for_calls
+from gridjobs.lifecycle.policy import Pack, RunOptions
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
+from gridjobs.lifecycle.steps import Done
 from gridjobs.model import JobSpec, JobState, JobStatus, suggest
+from gridjobs.model.array import MAX_ELEMENTS
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.shipping.functions import Shipped, check_serializer, discard
+from gridjobs.shipping.arguments import Arguments, discard
+from gridjobs.shipping.functions import Shipped, check_serializer
 from gridjobs.shipping.snapshot import Snapshot
-from gridjobs.shipping.values import value_of
+from gridjobs.shipping.values import Own, value_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,23 +91,23 @@ class Executor(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         """The arguments and the code are read now, so later changes do not reach the job."""
-        return self._start(fn, args, kwargs, self._snapshot())
+        return self._start(fn, [(args, kwargs)], self._snapshot())
 
     def map(
         self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
     ) -> Iterator[T]:
-        """Each job makes `chunksize` calls, one after another."""
+        """Each job is a pack of `chunksize` calls, or else of the size that the option `pack` gives."""
         if chunksize < 1:
             raise ValueError("chunksize must be at least 1")
-        end, code, calls = (
-            None if timeout is None else time.monotonic() + timeout,
-            self._snapshot(),
-            zip(*iterables, strict=False),
-        )
+        pack = self._options.pack
+        if chunksize > 1:
+            pack = Pack(size=min(chunksize, MAX_ELEMENTS), slots=pack.slots if pack else 1)
+        end, code = None if timeout is None else time.monotonic() + timeout, self._snapshot()
+        calls: Iterator[Arguments] = ((args, {}) for args in zip(*iterables, strict=False))
         futures: list[_Future[Any]] = []
         try:
-            while chunk := list(itertools.islice(calls, chunksize)):
-                futures.append(self._start(fn, chunk[0] if chunksize == 1 else [chunk], {}, code, chunk=chunksize > 1))
+            while chunk := list(itertools.islice(calls, min(pack.size, MAX_ELEMENTS) if pack else 1)):
+                futures.append(self._start(fn, chunk, code, pack))
         except BaseException:
             _cancel(futures)
             raise
@@ -114,7 +118,7 @@ class Executor(concurrent.futures.Executor):
                 while futures:
                     value = futures[-1].result(None if end is None else end - time.monotonic())
                     futures.pop()
-                    yield from [value] if chunksize == 1 else value
+                    yield from value if pack else [value]
             finally:
                 _cancel(futures)
 
@@ -127,14 +131,18 @@ class Executor(concurrent.futures.Executor):
         return shipper.take_snapshot(self._bare, *(cluster.settings for cluster in self._clusters.values()))
 
     def _start(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any, code: Snapshot | None, *, chunk: bool = False
+        self, fn: Callable[..., Any], calls: Sequence[Arguments], code: Snapshot | None, pack: Pack | None = None
     ) -> _Future[Any]:
+        """Without `pack` there is one call. With it, the future's value is an iterator over the calls' values."""
         shipped = Shipped(
             fn, self._serializer, as_task=False, with_project=bool(self._bare.code or self._bare.requirements)
         )
-        spec = shipped.spec(args, kwargs, chunk=chunk, python=self._python, fields=self._fields)
+        options = options_for_calls(self._options, pack) if pack else self._options.model_copy(update={"pack": None})
+        spec = shipped.spec(
+            *() if pack else calls[0], calls=calls if pack else None, python=self._python, fields=self._fields
+        )
         future: _Future[Any] = _Future()
-        run = Run(spec, self._clusters, self._options, reporter=_Reporter(future), code=code)
+        run = Run(spec, self._clusters, options, reporter=_Reporter(future), code=code)
         with self._change:
             if self._is_shut:
                 discard(spec)
@@ -157,7 +165,8 @@ class Executor(concurrent.futures.Executor):
             discard(spec)
             try:
                 try:
-                    value = value_of(task.result().with_values(own), own)
+                    done = task.result()
+                    value = _values(done, spec, own) if spec.array else value_of(done.with_values(own), own)
                 except (Exception, asyncio.CancelledError) as error:
                     future.set_exception(error)
                 else:
@@ -210,6 +219,12 @@ class Executor(concurrent.futures.Executor):
             _cancel(live)
         self.shutdown()
         return False
+
+
+def _values(done: Done, spec: JobSpec, own: Own | None) -> Iterator[Any]:
+    elements = Elements(done)
+    for index in spec.array.indices if spec.array else ():
+        yield value_of(elements.done(index, has_outputs=bool(spec.outputs)).with_values(own), own)
 
 
 def _cancel(futures: Iterable[concurrent.futures.Future[Any]]) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from shlex import join, quote
 
 from gridjobs.backend import Submission
-from gridjobs.launch import closing, project, seal
+from gridjobs.launch import closing, pack, project, seal
 from gridjobs.launch.variables import check_variables
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec
@@ -24,6 +24,7 @@ TIME_LIMIT_CODE = 124
 CONTAINER_CODES = (125, 137)
 TIME_LIMIT_MARK = "gridjobs: the job ran past its time limit"
 _SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
+_NO_ROOM = '"cannot write in $GRID_TMP; is its disk full?"'
 _SHELL = '"$(command -v bash || echo /bin/sh)"'
 
 
@@ -49,6 +50,8 @@ class Stage:
     `unpack`: without files, a line that fills `$GRID_CODE` from what the backend has sent; else the script holds it.
     `code_here`: the job's folder is its alone, and gets the code.
     `closes`: false for a part of a native job, whose output is the user's alone.
+    `for_element`: in a pack, the cluster's own variables as they would be in the element's own job.
+    `ends_at`: an expression for the second at which the cluster will end the job; it may be empty.
     """
 
     directives: Sequence[str] = ()
@@ -71,6 +74,8 @@ class Stage:
     unpack: str = ""
     code_here: bool = False
     closes: bool = True
+    for_element: Mapping[str, str] = field(default_factory=dict)
+    ends_at: str = ""
 
 
 def quote_path(path: str) -> str:
@@ -87,7 +92,8 @@ def job_script(job: Submission, stage: Stage | None = None) -> str:
     if not spec.has_program:
         raise InvalidSpec("The job has nothing to run; give command, script or script_path")
     check_variables(spec)
-    start = "\n".join([*stage.before, *_user_lines(spec), *project.path_lines(job), _exec_line(job, stage)])
+    program = [*_user_lines(job), *project.path_lines(job), _exec_line(job, stage)]
+    start = "\n".join([*stage.before, *(_pack_lines(job, stage, program) if job.pack else program)])
     lines = [
         *stage.header,
         *_index_lines(spec, stage),
@@ -100,6 +106,7 @@ def job_script(job: Submission, stage: Stage | None = None) -> str:
         *(['printf %s "$PWD" >"$GRID_TMP/workdir"'] if spec.script else []),
         *(_write(job.shipment.helper, "helper") if job.shipment.helper else []),
         *_write(start, "start"),
+        *_queue_lines(job),
         *(_write(spec.script, "script") if spec.script else []),
         *(closing.before_program(job) if stage.has_files else ()),
         *_run_lines(job, stage),
@@ -129,7 +136,29 @@ def _write(text: str, name: str) -> Iterator[str]:
         yield "grid_cr=$(printf '\\r')"
         word = word.replace("\r", "'$grid_cr'")
     # printf is built in, so the kernel's limit on arguments does not apply.
-    yield f'printf \'%s\\n\' {word} >"$GRID_TMP/{name}" || grid_end 1 "cannot write in $GRID_TMP; is its disk full?"'
+    yield f"printf '%s\\n' {word} >\"$GRID_TMP/{name}\" || grid_end 1 {_NO_ROOM}"
+
+
+def _queue_lines(job: Submission) -> Iterator[str]:
+    """Write the elements of this pack into `$GRID_TMP/rows`."""
+    if (packed := job.pack) is None or job.spec.array is None:
+        return
+    yield from (pack.COUNT, "case $GRID_ARRAY_INDEX in")
+    for place, number in enumerate(job.spec.array.indices):
+        indices = packed.elements.indices[place * packed.size : (place + 1) * packed.size]
+        counted = f'{{ {"; ".join(pack.count_lines(indices))}; }} >"$GRID_TMP/rows" || grid_end 1 {_NO_ROOM}'
+        lines = _write(pack.queue_of(packed, indices), "rows") if packed.elements.rows else [counted]
+        yield from (f"{number})", *lines, ";;")
+    yield "esac"
+
+
+def _pack_lines(job: Submission, stage: Stage, program: Sequence[str]) -> Iterator[str]:
+    assert job.pack is not None
+    limit = job.spec.time_limit
+    own_end = f"$(($(date +%s) + {limit.total_seconds():.0f}))" if limit else ""
+    yield from (f"grid_shell={_SHELL}", f'grid_until="{stage.ends_at}"', _TREE)
+    variables = {"GRID_HEAD_PORT": _port(job), **stage.for_element}
+    yield from pack.runner_lines(job.token, job.pack, program, variables, f"${{grid_until:-{own_end}}}")
 
 
 def row_bytes(row: Mapping[str, str]) -> int:
@@ -162,15 +191,18 @@ def _index_lines(spec: JobSpec, stage: Stage) -> Iterator[str]:
     yield from _expansions({"GRID_ARRAY_INDEX": value})
 
 
+def _port(job: Submission) -> str:
+    return f"$((20000 + ({zlib.crc32(job.token.encode()) % 10_000} + ${{GRID_ARRAY_INDEX:-0}}) % 10000))"
+
+
 def _variable_lines(job: Submission, stage: Stage) -> list[str]:
-    port = zlib.crc32(job.token.encode()) % 10_000
     lone_rank = {
         "GRID_ATTEMPT": str(job.attempt),
         "GRID_RANK": "0",
         "GRID_NODE_RANK": "0",
         "GRID_NODES": "1",
         "GRID_HEAD_ADDR": "127.0.0.1",
-        "GRID_HEAD_PORT": f"$((20000 + ({port} + ${{GRID_ARRAY_INDEX:-0}}) % 10000))",
+        "GRID_HEAD_PORT": _port(job),
     }
     return [*_expansions({**lone_rank, **stage.variables}), *_exports(job.variables)]
 
@@ -190,9 +222,12 @@ def _folder_lines(job: Submission) -> Iterator[str]:
         yield 'export GRID_STOP_FILE GRID_DONE_FILE; rm -f "$GRID_STOP_FILE" "$GRID_DONE_FILE"'
 
 
-def _user_lines(spec: JobSpec) -> Iterator[str]:
+def _user_lines(job: Submission) -> Iterator[str]:
+    spec = job.spec
     yield from _exports(spec.env)
-    if spec.array and spec.array.rows:
+    if job.pack:
+        yield from pack.row_lines(job.pack)
+    elif spec.array and spec.array.rows:
         yield "case $GRID_ARRAY_INDEX in"
         yield from (f"{index}) {'; '.join(_exports(row))} ;;" for index, row in spec.array.rows.items())
         yield "esac"
@@ -203,6 +238,8 @@ def _user_lines(spec: JobSpec) -> Iterator[str]:
 
 def _exec_line(job: Submission, stage: Stage) -> str:
     spec = job.spec
+    if job.pack and isinstance(spec.command, str) and not (stage.launcher or stage.container):
+        return f'exec {job.shipment.wrapper} "$grid_shell" -c {quote(spec.command)}'
     ranks = "; ".join([*_expansions(stage.rank_variables), 'exec "$@"'])
     words = ("exec", stage.launcher, f"/bin/sh -c {quote(ranks)} sh" if stage.rank_variables else "", stage.container)
     return " ".join(word for word in (*words, job.shipment.wrapper, _program(spec), join(spec.args)) if word)

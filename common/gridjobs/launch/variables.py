@@ -14,7 +14,7 @@ _LOST = re.compile(
 )
 # These reach a program that is given as a list, but a shell sets them as it starts.
 _RESET = re.compile(r"IFS|OPTERR|PS[124]|(OLD)?PWD|COMP_WORDBREAKS|BASH(_VERSION|_EXECUTION_STRING)?")
-_OURS = re.compile(r"GRID_(TMP|RESULT|ARRAY_INDEX)")
+_OURS = re.compile(r"GRID_(TMP|RESULT|PACK|ARRAY_INDEX)")
 
 
 def check_variables(spec: JobSpec) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from gridjobs.backend import Shipment
 from gridjobs.client import output, shipper
 from gridjobs.client.chores import Readiness, chore_order
-from gridjobs.lifecycle.record import JobEntry, Ledger, Record, now
+from gridjobs.lifecycle.ledger import Ledger
+from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.task import Task
 from gridjobs.lifecycle.verdict import LAST_LINES

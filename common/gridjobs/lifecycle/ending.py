@@ -7,7 +7,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from gridjobs.client import arrays, closings, output
+from gridjobs.client import closings, output
+from gridjobs.client.packs.layout import locate
 from gridjobs.client.sharing import holds
 from gridjobs.concurrency import each, first_of
 from gridjobs.lifecycle import outputs, retry, verdict
@@ -24,7 +25,7 @@ _RELEASE_SECONDS = 15
 _MOST_RESENDS = 3
 
 
-async def collect(task: Task, job: JobEntry, reporter: Reporter) -> None:
+async def collect(task: Task, job: JobEntry, reporter: Reporter, any_spec: bool) -> None:
     """Read an ended job's result, and say how it ended. An outage puts that off, for five times `retry_for`."""
     assert job.status is not None
     cluster, trouble = task.cluster(job), None
@@ -40,7 +41,7 @@ async def collect(task: Task, job: JobEntry, reporter: Reporter) -> None:
             return
     job.collected = True
     with contextlib.suppress(GridError):
-        if job.ending not in (None, task.ending(job.cluster)[0]):
+        if not any_spec and job.ending not in (None, task.ending(job.cluster)[0]):
             reporter.warning(
                 f"The DAG or flow has changed since job {job.status.handle.id} was submitted. "
                 "The job is finished by the spec that it was submitted with"
@@ -58,7 +59,7 @@ def _errand(task: Task, record: Record, job: JobEntry, *, failed_too: bool = Fal
     for inside, index in ending.owners.items():
         maker, item = latest.get(index, (job, job.status))
         if item.state is JobState.SUCCEEDED and maker.status:
-            makers[inside] = arrays.holder(maker.status.handle, index), index, item
+            makers[inside] = *locate(maker.status.handle, index), item
     owed = (inside for inside in ending.outputs if failed_too or inside in makers or inside not in ending.owners)
     return outputs.Errand(
         status=job.status,

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gridjobs.client import arrays, closings
+from gridjobs.client.packs.layout import locate
 from gridjobs.client.session import Session
 from gridjobs.client.sharing import deliveries, holds
 from gridjobs.client.sharing.declared import is_named_like_a_file, sha256_of
@@ -43,7 +44,7 @@ class Errand:
     is_retry: bool = False
     alone: bool
     first: bool
-    makers: Mapping[str, tuple[JobRef, int, ElementStatus]]
+    makers: Mapping[str, tuple[JobRef, int | None, ElementStatus]]
     salvaging: bool = False
 
 
@@ -105,6 +106,7 @@ class _Fetching:
     host: Host
     folder: str
     warnings: list[str] = field(default_factory=list)
+    of_packs: dict[tuple[JobRef, int | None], Closing | None] = field(default_factory=dict)
     last_try: bool = False
 
     @property
@@ -120,11 +122,17 @@ class _Fetching:
         status = self.errand.status
         done = [(index, item) for index, item in arrays.elements_of(status) if item.state is JobState.SUCCEEDED]
         done.sort(key=lambda pair: pair[1].ended_at.timestamp() if pair[1].ended_at else 0)
-        arrivals = await each(
-            lambda pair: closings.arrival_of(self.session, arrays.holder(status.handle, pair[0]), *pair),
-            done[-_LAST_ELEMENTS:],
-        )
-        return [arrival.closing for arrival in arrivals if arrival.closing]
+        last = {locate(status.handle, index): item for index, item in done[-_LAST_ELEMENTS:]}
+        return [line for line in await each(lambda place: self._closing(*place, last[place]), last) if line]
+
+    async def _closing(self, ref: JobRef, index: int | None, item: ElementStatus) -> Closing | None:
+        if not ref.get("pack"):
+            return (await closings.arrival_of(self.session, ref, index, item)).closing
+        # A pack's line has been waited for already, and a pack that was killed has none.
+        if (ref, index) not in self.of_packs:
+            arrival = await closings.arrival_of(self.session, ref, index, ElementStatus(state=JobState.LOST))
+            self.of_packs[ref, index] = arrival.closing
+        return self.of_packs[ref, index]
 
     async def run(self) -> list[str]:
         status, lines = self.errand.status, await self._closings()
@@ -133,7 +141,7 @@ class _Fetching:
         for inside, outside in self.errand.outputs.items():
             own = lines
             if maker := self.errand.makers.get(inside):
-                own = [line] if (line := (await closings.arrival_of(self.session, *maker)).closing) else []
+                own = [line] if (line := await self._closing(*maker)) else []
             stamps = [stamp for line in own if (stamp := line.stamp(inside))]
             # Each element has seen what was there when it ended, and the fullest view is the latest.
             stamp = max(stamps, key=lambda stamp: (stamp.files or 0, stamp.size), default=None)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from gridjobs.client.submitter import check_key
 from gridjobs.model import Checked, Count, DurationField, JobSpec, SecondsField, Size, SizeField, Word, parse_size
 from gridjobs.placement.planner import MAX_REPLICAS
 from gridjobs.placement.strategies import UserStrategy, check_strategy
+
+MAX_SLOTS = 1024
 
 
 class Resubmit(Checked):
@@ -48,6 +50,25 @@ class Checkpoint(Checked):
         def __init__(self, /, **fields: Any) -> None: ...
 
 
+class Pack(Checked):
+    """Run `size` elements of an array in each job, `slots` at a time. See docs/packs.md."""
+
+    error_title: ClassVar[str] = "Invalid pack"
+
+    size: Count
+    slots: Annotated[Count, Field(le=MAX_SLOTS)] = 1
+
+    if TYPE_CHECKING:
+
+        def __init__(self, /, **fields: Any) -> None: ...
+
+
+def _pack(value: object) -> object:
+    if isinstance(value, bool | float):
+        raise ValueError("expected the number of elements for each job, or Pack(size=..., slots=...)")
+    return {"size": value} if isinstance(value, int | str) else value
+
+
 def _switch(value: object) -> object:
     return {} if value is True else None if value is False else value
 
@@ -77,6 +98,7 @@ class RunOptions(Checked):
     queue_timeout: SecondsField | None = None
     resubmit: Annotated[Resubmit | None, BeforeValidator(_switch)] = None
     checkpoint: Annotated[Checkpoint | None, BeforeValidator(_switch)] = None
+    pack: Annotated[Pack | None, BeforeValidator(_pack)] = None
     allow_failures: Annotated[int | float, PlainValidator(_allowance)] = 0
     outputs_on_failure: bool = False
     strategy: Annotated[str | UserStrategy, PlainValidator(check_strategy)] = "in_order"
@@ -91,6 +113,12 @@ class RunOptions(Checked):
     def __init__(self, /, **fields: Any) -> None:
         known = type(self).model_fields
         super().__init__(**{name: value for name, value in fields.items() if value is not None or name not in known})
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.pack and self.checkpoint:
+            raise ValueError("pack is for short elements and checkpoint for long ones, so give only one of them")
+        return self
 
     @field_validator("per_cluster")
     @classmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, Protocol
@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gridjobs.client.chores import Chore, Readiness
-from gridjobs.concurrency import Batcher
+from gridjobs.client.packs.layout import Layout
 from gridjobs.model import JobHandle, JobStatus, parse_indices
 from gridjobs.model.errors import GridError
 from gridjobs.placement.plan import Plan
@@ -38,9 +38,24 @@ class Store(Protocol):
     async def save(self, data: dict[str, Any]) -> None: ...
 
 
+class RecordStore(Store, Protocol):
+    """A record's place, with the pages that hold a long record's past. Only those in its `pages` need be kept."""
+
+    async def load_pages(self, names: Sequence[str]) -> list[dict[str, Any] | None]: ...
+
+    async def save_page(self, name: str, data: dict[str, Any]) -> None: ...
+
+
 class MemoryStore:
     def __init__(self) -> None:
         self.data: dict[str, Any] | None = None
+        self.pages: dict[str, dict[str, Any]] = {}
+
+    async def load_pages(self, names: Sequence[str]) -> list[dict[str, Any] | None]:
+        return [self.pages.get(name) for name in names]
+
+    async def save_page(self, name: str, data: dict[str, Any]) -> None:
+        self.pages[name] = data
 
     async def load(self) -> dict[str, Any] | None:
         return self.data
@@ -95,6 +110,9 @@ class JobEntry(BaseModel):
     key: str = ""
     name: str | None = None
     indices: str | None = None
+    pack: Layout | None = None
+    # Elements whose turn is far off. They get entries of their own as it nears.
+    backlog: bool = False
     why: str = ""
     # Not the user's job, but one that gets its cluster ready. It has no replica, and no part in the verdict.
     chore: Chore | None = None
@@ -165,6 +183,8 @@ class Record(BaseModel):
     deadline: datetime | None = None
     plan: Plan | None = None
     jobs: list[JobEntry] = Field(default=[])
+    # The names of the pages to which closed jobs have been moved, each with their replica.
+    pages: dict[str, int] = Field(default={})
     jobs_made: int = 0
     announced: list[int] = Field(default=[])
     endings: dict[str, Ending] = Field(default={})
@@ -211,22 +231,3 @@ class Record(BaseModel):
     @property
     def open(self) -> list[JobEntry]:
         return [job for job in self.jobs if not job.closed]
-
-
-class Ledger:
-    """A record with its store. Saves that are asked for together are made as one, and never out of order."""
-
-    def __init__(self, record: Record, store: Store) -> None:
-        self.record = record
-        self._store = store
-        self._saves: Batcher[None, None] = Batcher(self._write, linger=0, shared=False)
-        self._saved: dict[str, Any] | None = None
-
-    async def save(self) -> None:
-        await self._saves.ask([])
-
-    async def _write(self, _: list[None]) -> None:
-        data = self.record.to_dict()
-        if data != self._saved:
-            await self._store.save(data)
-            self._saved = data

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from gridjobs.client.packs.verdicts import OUT_OF_TIME, UNBEGUN, UNREACHED
 from gridjobs.launch.script import CONTINUE_CODE
 from gridjobs.lifecycle.policy import Resubmit, RunOptions
 from gridjobs.lifecycle.record import JobEntry
@@ -36,6 +37,11 @@ def remedy_for(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOp
     """Return how to run a failed job or element again, or None to let it fail. `spec` is as it ran."""
     if item.state is not JobState.FAILED:
         return None
+    if item.reason == OUT_OF_TIME:
+        return Remedy("their pack's job ran out of time", continues=True)
+    if options.resubmit and item.reason.startswith(UNREACHED):
+        # Their pack has got further, so this comes to an end without using up their attempts.
+        return Remedy("their pack's job ended before reaching them", continues=True)
     if options.checkpoint and wants_to_continue(item):
         more = job.continues + 1 < options.checkpoint.max_runs
         return Remedy("it saved its work and asked to continue", continues=True) if more else None
@@ -51,9 +57,11 @@ def lesson_of(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOpt
 
 
 def _by_cause(job: JobEntry, item: ElementStatus, spec: JobSpec, policy: Resubmit) -> Remedy | None:
+    if item.reason.startswith(UNBEGUN):
+        return Remedy("their pack's job ended before any element", delay=policy.delay)
     if item.cause is Cause.OUT_OF_MEMORY:
         return _more_memory(item, spec, policy)
-    if item.cause is Cause.TIME_LIMIT:
+    if item.cause is Cause.TIME_LIMIT and item.reason != OUT_OF_TIME:
         return _more_time(item, spec, policy)
     if item.cause is Cause.NODE_FAILURE:
         return Remedy("its node failed", delay=policy.delay, avoid_its_nodes=True)

@@ -11,8 +11,9 @@ from gridjobs.client import arrays, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency import each
 from gridjobs.lifecycle import chores, ending, large_values, starting, stopping, verdict, webhook
+from gridjobs.lifecycle.ledger import Ledger
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import VERSION, JobEntry, Ledger, MemoryStore, Record, Store, Turn, now
+from gridjobs.lifecycle.record import VERSION, JobEntry, MemoryStore, Record, RecordStore, Turn, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done, News, Wait, Watched
 from gridjobs.lifecycle.task import Task
@@ -25,18 +26,22 @@ _PATIENCE = 10
 
 
 class Run:
-    """One task. With `detach` it is done, in the state `queued`, as soon as its jobs are submitted."""
+    """One task. With `detach` it is done, in the state `queued`, as soon as its jobs are submitted.
+
+    With `only_finish`, the jobs in the record are seen to their end and none is added, so any spec will do.
+    """
 
     def __init__(
         self,
         spec: JobSpec,
         clusters: Mapping[str, ClusterClient],
         options: RunOptions | None = None,
-        store: Store | None = None,
+        store: RecordStore | None = None,
         turn: Turn | None = None,
         reporter: Reporter | None = None,
         *,
         detach: bool = False,
+        only_finish: bool = False,
         code: Snapshot | None = None,
     ) -> None:
         self.clusters = clusters
@@ -46,6 +51,7 @@ class Run:
         self._task = Task(spec, clusters, self._options, self._turn, code)
         self._store = store or MemoryStore()
         self._detach = detach
+        self._only_finish = only_finish
         self._ledger: Ledger | None = None
         self._is_new_try = False
         specs = self._task.specs.values()
@@ -83,6 +89,7 @@ class Run:
                 break
         await each(self._keep_up, record.open)
         await self._announce(record)
+        await ledger.shelve()
         await ledger.save()
         if self._detach and record.open and all(job.handle and not (job.stop or job.chore) for job in record.open):
             return self._detached(record)
@@ -111,22 +118,35 @@ class Run:
             return self._ledger
         turn, data = self._turn, await self._store.load()
         record = Record.from_dict(data) if data else Record.new(turn)
+        ledger = Ledger(record, self._store)
+        if record.generation == turn.generation and record.try_id != turn.try_id:
+            await ledger.recall()
         if record.version < VERSION:
             self._migrate(record)
         if record.generation != turn.generation:
             self._start_over(record)
+        elif self._only_finish:
+            await self._give_up_the_unsent(record)
         elif record.try_id != turn.try_id and not self._same_elements(record):
             self.reporter.warning("The array has other elements than in the last try, so the task starts over")
             self._start_over(record)
         elif record.try_id != turn.try_id:
             self._inherit(record)
-        if not data or (record.try_id, record.generation) != (turn.try_id, turn.generation):
+        if not data or (not self._only_finish and (record.try_id, record.generation) != (turn.try_id, turn.generation)):
             timeout = self._options.timeout
             record.deadline = None if timeout is None else now() + timedelta(seconds=timeout)
             record.try_id, record.generation, record.announced = turn.try_id, turn.generation, []
             self._is_new_try = True
-        self._ledger = Ledger(record, self._store)
-        return self._ledger
+        self._ledger = ledger
+        return ledger
+
+    async def _give_up_the_unsent(self, record: Record) -> None:
+        if record.plan is None:
+            raise GridError("The task has no jobs to finish")
+        for job in record.open:
+            if job.handle is None and job.sent_at is not None and not job.ended:
+                await stopping.look_for(job, self._task.cluster(job))
+        stopping.mark([job for job in record.open if job.handle is None or job.chore], "cancelled")
 
     def _migrate(self, record: Record) -> None:
         """Version 1 kept nothing of the spec, so today's has to do for the jobs that it sent."""
@@ -159,7 +179,7 @@ class Run:
         for job in record.jobs:
             job.closed, job.stop, job.not_before = False, None, None
         stopping.mark(record.jobs, "cancelled")
-        record.epoch, record.plan, record.readiness = record.epoch + 1, None, {}
+        record.epoch, record.plan, record.readiness, record.pages = record.epoch + 1, None, {}, {}
         self._task.shipments.clear()
 
     def _same_elements(self, record: Record) -> bool:
@@ -234,28 +254,35 @@ class Run:
         ended = [job for job in record.open if job.ended and job.epoch == record.epoch and not job.chore]
         ended = [job for job in ended if job.not_before is None or job.not_before <= now()]
         fresh = [job for job in ended if not job.collected]
-        await each(lambda job: ending.collect(self._task, job, self.reporter), fresh, limit=256)
+        await each(lambda job: ending.collect(self._task, job, self.reporter, self._only_finish), fresh, limit=256)
         before = len(record.open), record.jobs_made
         for job in record.open:
             if (job.chore or job.epoch != record.epoch) and job.ended:
                 job.closed = True
             elif not job.ended and job.stop_by is not None and job.stop_by <= now():
+                await ledger.recall(job.replica)
                 self._abandon(job)
-        latest = {replica: verdict.units(record, replica) for replica in {job.replica for job in ended}}
+        latest = {replica: verdict.units(record, replica, backlog=False) for replica in {job.replica for job in ended}}
         for job in ended:
             if job.collected:
-                await self._close(record, job, latest[job.replica])
+                await self._close(ledger, job, latest[job.replica])
         return before != (len(record.open), record.jobs_made)
 
-    async def _close(self, record: Record, job: JobEntry, latest: verdict.Units) -> None:
-        ending.follow_up(self._task, record, job, latest, self.reporter)
-        job.redo, job.closed = False, True
-        if any(other.replica == job.replica and not other.closed for other in reversed(record.jobs)):
+    async def _close(self, ledger: Ledger, job: JobEntry, latest: verdict.Units) -> None:
+        record = ledger.record
+        if not self._only_finish:
+            ending.follow_up(self._task, record, job, latest, self.reporter)
+        if any(
+            other.replica == job.replica and not other.closed and other is not job for other in reversed(record.jobs)
+        ):
+            job.redo, job.closed = False, True
             return
-        if verdict.replica_of(record, job.replica, self._options).succeeded:
+        await ledger.recall(job.replica)
+        job.redo, job.closed = False, True
+        if (replica := verdict.replica_of(record, job.replica, self._options)).succeeded:
             job.closed = False
             job.closed = await ending.fetch_outputs(self._task, record, job, self.reporter)
-        else:
+        if not replica.succeeded or (job.closed and replica.status.failed_indices and self._options.outputs_on_failure):
             await ending.salvage(self._task, record, job, self.reporter)
 
     def _abandon(self, job: JobEntry) -> None:

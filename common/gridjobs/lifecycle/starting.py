@@ -10,7 +10,8 @@ from datetime import timedelta
 from gridjobs.client import submitter
 from gridjobs.concurrency import Backoff, each
 from gridjobs.lifecycle import chores, outputs
-from gridjobs.lifecycle.record import JobEntry, Ledger, Record, now
+from gridjobs.lifecycle.ledger import Ledger
+from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.stopping import never_made
 from gridjobs.lifecycle.task import Task
@@ -29,18 +30,24 @@ async def plan(task: Task, record: Record, reporter: Reporter) -> None:
     """Decide where the replicas go, and put their first jobs into the record."""
     options, names = task.options, list(task.clusters)
     if len(names) == 1:
-        task.clusters[names[0]].render(task.specs[names[0]])
+        task.clusters[names[0]].render(task.specs[names[0]], task.layout(names[0]))
         only = (Candidate(name=names[0]),)
         decided = Plan(strategy="in_order", assignments={names[0]: options.replicas}, rejected={}, candidates=only)
     else:
         key = task.key(record, 0)
         decided = await make_plan(
-            task.specs, task.clusters, options.strategy, options.replicas, key, options.probe_timeout
+            {name: task.to_place(name) for name in names},
+            task.clusters,
+            options.strategy,
+            options.replicas,
+            key,
+            options.probe_timeout,
         )
         reporter.info(f"Placed by {decided.strategy}:\n{decided}")
     # A mistake for any cluster that may yet get a replica shows now, before the first is submitted.
     for candidate in decided.candidates:
         task.base(candidate.name)
+        task.layout(candidate.name)
     places = [(name, 0) for name in Counter(decided.assignments).elements()]
     if options.key is not None and len(names) > 1:
         found = await _where_already(task, record, len(places))
@@ -60,7 +67,7 @@ async def _where_already(task: Task, record: Record, replicas: int) -> dict[int,
     async def look(where: tuple[int, str, int]) -> None:
         replica, name, moves = where
         try:
-            order = submitter.Order(spec=task.base(name), key=task.key(record, replica, moves))
+            order = submitter.Order(spec=task.base(name), key=task.key(record, replica, moves), pack=task.layout(name))
             cluster = task.clusters[name]
             handle = await submitter.find(cluster.session, order, min(_LOOK_PATIENCE, cluster.settings.retry_for))
         except (InvalidSpec, Unsupported):
@@ -93,13 +100,15 @@ def due(task: Task, record: Record) -> list[JobEntry]:
     """Return the jobs to submit now: not before their time, their predecessors' end, or past `max_parallel`."""
     if any(job.epoch != record.epoch for job in record.open):
         return []
+    task.refill(record)
     waiting, running = [], Counter[int]()
 
     def width(job: JobEntry) -> int:
-        return min(len(job.elements or (0,)), task.base(job.cluster).max_parallel or 1)
+        count = len(job.units) or 1
+        return min(job.pack.width(count) if job.pack else count, task.base(job.cluster).max_parallel or 1)
 
     busy = chores.busy_on(record)
-    for job in record.open:
+    for job in (job for job in record.open if not job.backlog):
         if job.handle is None and job.stop is None and not job.ended:
             waiting += [job] if job.chore or job.cluster not in busy else []
         elif not job.ended and job.cluster in task.clusters:
@@ -135,7 +144,7 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     order = task.order(record, job)
     if not first:
         # A spec that has gone bad since must fail here, where it cannot pass for proof that no job exists.
-        cluster.render(order.spec)
+        cluster.render(order.spec, order.pack)
     elif task.options.resubmit and not job.chore:
         job.asked = task.as_run(job).model_dump(mode="json", include={"memory", "time_limit"}, exclude_none=True)
     if first and not job.chore:

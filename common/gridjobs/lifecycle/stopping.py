@@ -9,7 +9,8 @@ from datetime import timedelta
 from gridjobs.client import submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency import each, first_of
-from gridjobs.lifecycle.record import JobEntry, Ledger, Record, Stop, Store, now
+from gridjobs.lifecycle.ledger import Ledger
+from gridjobs.lifecycle.record import JobEntry, Record, RecordStore, Stop, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus
 from gridjobs.model.errors import GridError
@@ -35,6 +36,14 @@ def never_made(job: JobEntry, cluster: ClusterClient | None, **verdict: object) 
     job.status = JobStatus.from_dict({"handle": handle, "name": job.name or "", **verdict})
 
 
+async def look_for(job: JobEntry, cluster: ClusterClient) -> None:
+    """Give a job whose submit never reported back its handle, if it exists."""
+    spec = JobSpec(name=job.name, array=job.elements)
+    order = submitter.Order(spec=spec, key=job.key, since=job.sent_at, maybe_sent=True, pack=job.pack)
+    found = await submitter.find(cluster.session, order, _PATIENCE)
+    job.handle = found if found.refs else None
+
+
 async def carry_out(
     ledger: Ledger, clusters: Mapping[str, ClusterClient], reporter: Reporter, *, confirm: bool
 ) -> None:
@@ -46,10 +55,7 @@ async def carry_out(
             if cluster is None and job.sent_at is not None:
                 raise GridError(f"the task no longer has the cluster {job.cluster!r}")
             if cluster is not None and job.handle is None and job.sent_at is not None:
-                spec = JobSpec(name=job.name, array=job.elements)
-                order = submitter.Order(spec=spec, key=job.key, since=job.sent_at, maybe_sent=True)
-                found = await submitter.find(cluster.session, order, _PATIENCE)
-                job.handle = found if found.refs else None
+                await look_for(job, cluster)
                 job.doubted_at = job.doubted_at or (now() if job.delays else job.sent_at)
                 may_arrive = now() < job.doubted_at + timedelta(seconds=cluster.settings.lost_after)
                 if confirm and job.handle is None and may_arrive:
@@ -83,7 +89,7 @@ async def _confirm(job: JobEntry, handle: JobHandle, cluster: ClusterClient) -> 
             job.status = status
 
 
-async def cancel_task(store: Store, clusters: Mapping[str, ClusterClient], reporter: Reporter) -> None:
+async def cancel_task(store: RecordStore, clusters: Mapping[str, ClusterClient], reporter: Reporter) -> None:
     """Cancel whatever a task's record names, also a job whose submit never reported back."""
     if data := await store.load():
         await cancel_all(Ledger(Record.from_dict(data), store), clusters, reporter)

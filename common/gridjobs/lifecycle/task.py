@@ -6,13 +6,14 @@ import asyncio
 import functools
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gridjobs.backend import Shipment
 from gridjobs.client import submitter
 from gridjobs.client.chores import chore_order
 from gridjobs.client.inner import ClusterClient
+from gridjobs.client.packs import layout
 from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.client.sharing.holds import Owner
 from gridjobs.lifecycle.policy import RunOptions
@@ -25,8 +26,8 @@ from gridjobs.placement.planner import specs_by_cluster
 from gridjobs.shipping.calls import call_in, steady
 from gridjobs.shipping.snapshot import Snapshot
 
-# Each element that is started in turn has its own entry in the record, which is saved whole.
-MAX_IN_TURN = 2000
+# How many of the jobs that are started in turn get entries of their own at a time.
+_AHEAD = 50
 
 
 class Task:
@@ -135,24 +136,57 @@ class Task:
         parts = (("/c", record.epoch), ("/r", replica), ("/m", moves))
         return (self.options.key or record.nonce) + "".join(f"{mark}{number}" for mark, number in parts if number)
 
+    def layout(self, cluster: str, elements: Sequence[int] | None = None) -> layout.Layout | None:
+        """Return how these elements, or all, are packed."""
+        if (pack := self.options.pack) is None:
+            return None
+        spec = self.base(cluster)
+        if spec.array and elements is not None and elements != spec.array.indices:
+            spec = spec.model_copy(update={"array": spec.array.only(elements)})
+        return layout.lay_out(self.clusters[cluster].backend, spec, pack.size, pack.slots)
+
+    def to_place(self, cluster: str) -> JobSpec:
+        """Return what a cluster must have room for."""
+        spec = self.specs[cluster]
+        if not (pack := self.options.pack) or not spec.array:
+            return spec
+        first = spec.replace(array=spec.array.only(spec.array.indices[:1]), time_limit=None)
+        slots = min(pack.slots, pack.size, len(spec.array.indices), spec.max_parallel or pack.slots)
+        return layout.with_room(first, layout.Layout(pack.size, slots or 1)).replace(time_limit=spec.time_limit)
+
     def add(self, record: Record, job: JobEntry) -> None:
-        """Put a job into the record: as one for each element, where we must start those in turn."""
-        spec, elements = self.base(job.cluster), job.elements
+        """Put a job into the record: as a backlog, where we must start its elements or packs in turn."""
+        spec, count = self.base(job.cluster), len(job.elements or ())
+        job.pack = self.layout(job.cluster, job.elements)
         native = self.cluster(job).backend.capabilities.native_arrays
-        in_turn = elements and spec.max_parallel and not native and len(elements) > spec.max_parallel
-        if in_turn and len(elements or ()) > MAX_IN_TURN:
-            raise InvalidSpec(
-                f"{job.cluster} has no arrays of its own, so with max_parallel an array may hold {MAX_IN_TURN:,} "
-                "elements at most; give each element more to do"
-            )
-        for indices in [(index,) for index in elements or ()] if in_turn else [elements]:
-            key = self.key(record, job.replica, job.moves) + (f"/a{job.attempt}" if job.attempt > 1 else "")
-            if indices and spec.array and indices != spec.array.indices:
-                key += f"/e{indices[0]}"
-            own = {"number": record.jobs_made, "epoch": record.epoch, "key": key, "name": spec.name}
-            own["indices"] = None if indices is None else format_indices(indices)
-            record.jobs.append(job.model_copy(update=own))
-            record.jobs_made += 1
+        width = job.pack.width(count) if job.pack else count
+        job.backlog = bool(spec.max_parallel and not native and width > spec.max_parallel)
+        self._enter(record, job, job.elements)
+
+    def refill(self, record: Record) -> None:
+        """Take from each backlog the jobs whose turn is near."""
+        for job in [job for job in record.open if job.backlog and not job.stop and not job.ended]:
+            cap = self.base(job.cluster).max_parallel or len(job.units)
+            unsent = (other for other in record.open if other.replica == job.replica and other.handle is None)
+            if sum(not other.backlog and not other.ended for other in unsent) >= cap:
+                continue
+            elements, size = job.elements or (), job.pack.size if job.pack else 1
+            near = size * max(cap, _AHEAD)
+            record.jobs = [other for other in record.jobs if other is not job]
+            for start in range(0, min(near, len(elements)), size):
+                self._enter(record, job.model_copy(update={"backlog": False}), elements[start : start + size])
+            if elements[near:]:
+                self._enter(record, job, elements[near:])
+
+    def _enter(self, record: Record, job: JobEntry, indices: tuple[int, ...] | None) -> None:
+        spec = self.base(job.cluster)
+        key = self.key(record, job.replica, job.moves) + (f"/a{job.attempt}" if job.attempt > 1 else "")
+        if indices and spec.array and indices != spec.array.indices:
+            key += f"/e{indices[0]}"
+        own = {"number": record.jobs_made, "epoch": record.epoch, "key": key, "name": spec.name}
+        own["indices"] = None if indices is None else format_indices(indices)
+        record.jobs.append(job.model_copy(update=own))
+        record.jobs_made += 1
 
     def order(self, record: Record, job: JobEntry) -> submitter.Order:
         """Return what to submit for a job, before it is marked as sent."""
@@ -189,4 +223,5 @@ class Task:
             owner=Owner(known.owner, known.label, fetches=True),
             origin=origin_line(self._turn.origin) if self._turn.origin else "",
             shipment=self.shipments.get(job.cluster, Shipment()),
+            pack=job.pack,
         )

@@ -20,11 +20,11 @@ Units = dict[int | None, tuple[JobEntry, ElementStatus]]
 _UNKNOWN = ElementStatus(state=JobState.QUEUED)
 
 
-def units(record: Record, replica: int) -> Units:
-    """Return the latest job and status of each element of a replica."""
+def units(record: Record, replica: int, *, backlog: bool = True) -> Units:
+    """Return the latest job and status of each element of a replica. Those in a live `backlog` can be left out."""
     latest: Units = {}
     for job in record.current:
-        if job.replica == replica:
+        if job.replica == replica and (backlog or job.ended or not job.backlog):
             whole, elements = job.status or _UNKNOWN, job.status.elements if job.status else None
             for index in job.units:
                 latest[index] = job, elements.get(index, _missing(whole)) if elements and index is not None else whole
@@ -66,7 +66,12 @@ def replica_of(record: Record, replica: int, options: RunOptions) -> Replica:
     spoilt = any(latest[i][0].stop or latest[i][0].outputs_missing or elements[i].state == "cancelled" for i in bad)
     if status.state.ended and len(bad) <= min(allowed, len(elements) - 1) and not spoilt:
         return Replica(replace(status, state=JobState.SUCCEEDED, cause=None, exit_code=0), last)
-    blamed = max(bad, key=lambda index: (latest[index][0].outputs_missing, elements[index].state is status.state))
+
+    def guilt(index: int) -> tuple[bool, ...]:
+        item = elements[index]
+        return latest[index][0].outputs_missing, item.state is status.state, item.cause is not Cause.NEVER_STARTED
+
+    blamed = max(bad, key=guilt)
     job = latest[blamed][0]
     assert job.status is not None
     status = replace(status, handle=job.status.handle)

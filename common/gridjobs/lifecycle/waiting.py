@@ -37,6 +37,14 @@ class Progress(PlainJson):
     said: dict[int, str] = field(default_factory=dict)
     started: set[int] = field(default_factory=set)
     capped: bool = False
+    # The bytes that were shown of the jobs that are no longer waited for.
+    earlier: int = 0
+
+    def keep_only(self, numbers: set[int]) -> None:
+        self.earlier += sum(position.size for number, position in self.positions.items() if number not in numbers)
+        self.positions = {number: position for number, position in self.positions.items() if number in numbers}
+        self.said = {number: words for number, words in self.said.items() if number in numbers}
+        self.started &= numbers
 
 
 async def _sleep_until(moment: datetime | None) -> None:
@@ -63,7 +71,9 @@ async def watch(
     store = progress or MemoryStore()
     saved = await store.load() or {}
     check_version(saved, _VERSION, "place in the output")
-    watching = _Watching(wait, dict(clusters), reporter, Progress.from_dict(saved), store)
+    told = Progress.from_dict(saved)
+    told.keep_only({job.number for job in wait.jobs})
+    watching = _Watching(wait, dict(clusters), reporter, told, store)
     async with contextlib.AsyncExitStack() as renewed:
         while change := await watching.until_news(reconnect):
             watching.clusters[change[0]] = await renewed.enter_async_context(change[1])
@@ -210,7 +220,7 @@ class _Watching:
 
     async def _show(self, job: Watched, lines: list[str], limit: int) -> None:
         """Log a batch and save the place after it. Being cancelled between the two would repeat lines."""
-        excess = sum(position.size for position in self._progress.positions.values()) - limit
+        excess = self._progress.earlier + sum(position.size for position in self._progress.positions.values()) - limit
         # One batch may be a hundred thousand lines.
         dropped = itertools.accumulate((len(line) + 1 for line in reversed(lines)), initial=0)
         lines = lines[: len(lines) - next((n for n, size in enumerate(dropped) if size >= excess), len(lines))]

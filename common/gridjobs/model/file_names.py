@@ -6,7 +6,7 @@ import difflib
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gridjobs.model.errors import InvalidSpec
@@ -22,17 +22,19 @@ def _is_literal(kind: str, outside: str) -> bool:
     return kind == "inputs" and "{" in outside and os.path.exists(os.path.expanduser(outside))
 
 
-def _filled(path: str, values: Mapping[str, Any]) -> str:
-    def text(field: re.Match[str]) -> str:
-        if field[1] not in values:
-            return field[0]
-        value = values[field[1]]
-        try:
-            return as_word(value.isoformat() if hasattr(value, "isoformat") else value)
-        except ValueError as error:
-            raise InvalidSpec(f"{field[0]} cannot be filled into the path {path!r}: {error}") from None
+def names_in(text: str) -> set[str]:
+    return set(_FIELD.findall(text))
 
-    return _FIELD.sub(text, path)
+
+def word_for(name: str, value: Any) -> str:
+    try:
+        return as_word(value.isoformat() if hasattr(value, "isoformat") else value)
+    except ValueError as error:
+        raise InvalidSpec(f"{{{name}}} cannot be filled into the path of an input or output: {error}") from None
+
+
+def _filled(path: str, values: Mapping[str, Any]) -> str:
+    return _FIELD.sub(lambda field: word_for(field[1], values[field[1]]) if field[1] in values else field[0], path)
 
 
 def filled_in(kind: str, files: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, str]:
@@ -41,19 +43,6 @@ def filled_in(kind: str, files: Mapping[str, str], values: Mapping[str, Any]) ->
         (inside, outside) if _is_literal(kind, outside) else (_filled(inside, values), _filled(outside, values))
         for inside, outside in files.items()
     )
-
-
-def for_calls(kind: str, files: Mapping[str, str], calls: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """Return the files of all the calls that one job makes."""
-    found: dict[str, str] = {}
-    for values in calls:
-        for inside, outside in filled_in(kind, files, values).items():
-            if found.setdefault(inside, outside) != outside:
-                raise InvalidSpec(
-                    f"{kind}: the calls of a chunk share a folder, and several would have {inside!r} in it; "
-                    "name it after an argument, as in '{sample}.txt'"
-                )
-    return found
 
 
 def warn_of_typos(spec: JobSpec, known: Collection[Any]) -> None:

@@ -154,7 +154,9 @@ class JobStatus(ElementStatus):
         ordered = dict(sorted(elements.items()))
         items = list(ordered.values())
         state = _overall(Counter(item.state for item in items))
-        first = next((item for item in items if item.state is state), None)
+        alike = [item for item in items if item.state is state]
+        # Elements that never started may only have shared a job with the one that is to blame.
+        first = next((item for item in alike if item.cause is not Cause.NEVER_STARTED), next(iter(alike), None))
         starts = [item.started_at for item in items if item.started_at]
         ends = [item.ended_at for item in items if item.ended_at]
         results = [item.result for item in items]

@@ -25,9 +25,10 @@ def interpreter_of(call: Mapping[str, Any] | None) -> str:
 
 def script_of(call: Mapping[str, Any]) -> str:
     first, *rest = call["python"]
+    modules = ["call", "slot"] if call.get("each") else ["call"]
+    writes = (f'printf %s {shlex.quote(text_of(name))} >"$GRID_TMP/gridjobs_{name}.py" || exit\n' for name in modules)
     return (
-        f"{_HEAD}{json.dumps(call)}\n"
-        f'printf %s {shlex.quote(text_of("call"))} >"$GRID_TMP/gridjobs_call.py" || exit\n'
+        f"{_HEAD}{json.dumps(call)}\n{''.join(writes)}"
         f'python={quote_path(first)}; exec "${{GRID_PYTHON:-$python}}" {shlex.join([*rest, "-u"])} '
         '"$GRID_TMP/gridjobs_call.py"\n'
     )
@@ -61,7 +62,7 @@ def steady(spec: JobSpec) -> JobSpec:
 
 def as_first_released(spec: JobSpec) -> JobSpec | None:
     """Return a function's spec as the first release would have made it, if that could."""
-    if (call := call_in(spec)) is None or call.keys() & {"helpers", "serializer", "chunk"}:
+    if (call := call_in(spec)) is None or call.keys() & {"helpers", "serializer", "whole_calls"}:
         return None
     rows = (spec.array.rows or {}).values() if spec.array else ()
     entries = [call["arguments"], *(json.loads(row[on_node.ITEM]) for row in rows)]

@@ -11,7 +11,7 @@ import itertools
 import re
 import sys
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -26,6 +26,12 @@ MAX_CONSTANT_BYTES = 2**20
 _STAY_HOME = ("airflow", "airflow_provider_grid", "prefect", "prefect_grid")
 
 
+class Expression(str):
+    """Python that makes a value on the node."""
+
+    __slots__ = ()
+
+
 class Collector:
     """Gathers the pieces that define names of one namespace on the node; `on_node.define` says how they are run.
 
@@ -33,7 +39,10 @@ class Collector:
     and a function that a library has wrapped, is made by running its source.
     """
 
-    def __init__(self, home: dict[str, Any], title: str, *, may_pickle: bool) -> None:
+    def __init__(
+        self, home: dict[str, Any], title: str, *, may_pickle: bool, stand_in: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._stand_in = stand_in or (lambda value: value)
         self.title = title
         self.imports: list[str] = []
         self.submodules: list[str] = []
@@ -115,6 +124,9 @@ class Collector:
     def take(self, name: str, value: Any, label: str = "") -> None:
         """Make `name` stand for the value on the node. `label` is what the user calls it."""
         value, label = self._task if self._is_the_task(value) else value, label or name
+        if isinstance(value := self._stand_in(value), Expression):
+            self._ready += [piece] if (piece := {"source": f"{name} = {value}\n"}) not in self._ready else []
+            return
         if name in self._bound:
             if self._bound[name] is not value:
                 raise InvalidSpec(f"{self.title} uses two different things that are both called {name!r}")

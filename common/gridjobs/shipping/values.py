@@ -26,6 +26,11 @@ def traceback_in(result: Any) -> str | None:
     return result["traceback"] if wrapped and isinstance(result["traceback"], str) else None
 
 
+def is_inline(result: Any) -> bool:
+    """Say whether a function's value is in its job's result, and not in a file."""
+    return isinstance(result, dict) and bool(result.keys() & {"value", "pickle"})
+
+
 def _unpacked(entry: dict[str, Any], own: Own | None) -> Any:
     if "file" in entry and "data" not in entry:
         raise ValueError(entry.get("trouble") or f"it is in {entry['file']} on the cluster")

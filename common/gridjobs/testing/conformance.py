@@ -285,6 +285,20 @@ class BackendConformance:
             assert [line for line in cluster.logs(status.handle, element=6) if line[:7] == "element"] == ["element 6"]
         assert finish("false", array=[]).state is JobState.SUCCEEDED
 
+    def test_a_pack_keeps_its_elements_apart(self, target: Target, cluster: BlockingCluster) -> None:
+        if "command" not in (can := _backend(cluster).capabilities).fields or not can.seals:
+            pytest.skip("this backend runs no script of ours")
+        line = 'echo "element $WORD"; echo "$GRID_ARRAY_INDEX" >"$GRID_RESULT"; [ "$GRID_ARRAY_INDEX" != 5 ] || exit 3'
+        spec = target.job(line, array={2: {"WORD": "a"}, 5: {"WORD": "b"}, 6: {"WORD": "c"}, 9: {"WORD": HOSTILE}})
+        if not can.output:
+            with pytest.raises(Unsupported, match="pack"):
+                gridjobs.run(spec, on=cluster, pack=2)
+            return
+        outcome = gridjobs.run(spec, on=cluster, pack=2, allow_failures=1, timeout=target.timeout)
+        codes = {index: item.exit_code for index, item in (outcome.jobs[0].elements or {}).items()}
+        assert (codes, outcome.result) == ({2: 0, 5: 3, 6: 0, 9: 0}, [2, 5, 6, 9])
+        assert list(cluster.logs(outcome.handle, element=9)) == [f"element {HOSTILE}"]
+
     def test_secrets_arrive_unseen_or_are_refused(self, target: Target, cluster: BlockingCluster) -> None:
         secret = f"{uuid.uuid4().hex} '$x"
         spec = target.job(f'[ "${{#TOKEN}}" = {len(secret)} ]', secrets={"TOKEN": secret})

@@ -180,6 +180,7 @@ def _stage(job: Submission, options: Options, per_vm: int) -> Stage:
         index="$BATCH_TASK_INDEX",
         index_is_position=True,
         on_exit=on_exit,
+        for_element={"BATCH_TASK_INDEX": "$GRID_ARRAY_INDEX"},
     )
 
 

@@ -72,6 +72,12 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
         native = range(len(spec.array.indices)) if by_position else spec.array.indices
         options["array"] = format_indices(native) + (f"%{spec.max_parallel}" if spec.max_parallel else "")
     _add_dependencies(options, job.after)
+    if job.pack:
+        # Slurm would run the finished elements again, and empty the log that tells of them.
+        options.pop("requeue", None)
+        options["no-requeue"] = True
+        if not all(_is_per_task(path) for path in files.values()) or files["output"] == "/dev/null":
+            raise InvalidSpec("pack needs an output file for each job of the array, so its name must hold %A_%a or %j")
     if 0 < len(job.origin) <= _COMMENT_BYTES:
         # The user's own comment may mean something to the site, and so stays as it is.
         options.setdefault("comment", job.origin)
@@ -89,6 +95,7 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
         by_position=by_position,
         redirects=redirects,
         header=[line for line in (script or spec.script or "").splitlines() if _BURST_BUFFER.match(line)],
+        pack=job.pack,
     )
     data = {"dir": workdir, "marks": marked, "out": files["output"], "err": files.get("error", "")}
     if len(components) > 1:
@@ -118,6 +125,11 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
 def _is_own(pattern: str) -> bool:
     """Say whether no other job has the file of this name."""
     return pattern == "/dev/null" or bool(patterns.letters(pattern) & set("AjJ"))
+
+
+def _is_per_task(pattern: str) -> bool:
+    letters = patterns.letters(pattern)
+    return pattern == "/dev/null" or {"A", "a"} <= letters or bool(letters & set("jJ"))
 
 
 def _shortened(data: dict[str, str], spec: JobSpec) -> dict[str, str]:

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from shlex import quote
 
+from gridjobs.backend import Packed
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.families.batch import stage
 from gridjobs.launch.script import Stage, quote_path
 from gridjobs.model import JobSpec
+from gridjobs.model.errors import Unsupported
 
 # Of the submitter's environment, sbatch passes on only the variables that start with SLURM_.
 SECRET_PREFIX = "SLURM_GRID_SECRET_"
@@ -28,11 +30,14 @@ def stage_for(
     by_position: bool,
     redirects: Sequence[str],
     header: Sequence[str],
+    pack: Packed | None,
 ) -> Stage:
     """`spec.workdir` is absolute or starts with `~`. `redirects` open the output, once the job has won its key."""
     workdir = quote_path(spec.workdir or ".")
     ranked = spec.command is not None and (spec.ranks > 1 or any(name.startswith("ntasks-per") for name in options))
     pyxis = bool(spec.image) and runtime == "pyxis"
+    if pack and pack.slots > 1 and pyxis:
+        raise Unsupported("Pyxis starts each element as a step that takes the whole job, so a pack has one slot")
     base = stage.stage_for(spec, _IDS, marks_folder, secret_prefix=SECRET_PREFIX, by_position=by_position)
     names = f"export SLURM_JOB_NAME={quote(spec.name or 'job')} SLURM_SUBMIT_DIR={workdir}"
     on_start, before = [_ENVIRONMENT, *base.on_start, names], [*base.before]
@@ -54,7 +59,18 @@ def stage_for(
         container=stage.apptainer(spec, runtime) if spec.image and not pyxis else "",
         forward=[signal[1]] if signal else (),
         on_claim=[*redirects, *base.on_claim],
+        for_element=_for_element(pack) if pack else {},
+        ends_at="$SLURM_JOB_END_TIME",
     )
+
+
+def _for_element(pack: Packed) -> dict[str, str]:
+    own = {"ID": "$GRID_ARRAY_INDEX", "COUNT": len(pack.whole), "MIN": pack.whole[0], "MAX": pack.whole[-1]}
+    cpus = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE") if pack.slots > 1 else ()
+    shares = dict.fromkeys(cpus, str(pack.cpus or 1))
+    if pack.slots > 1:
+        shares["SLURM_MEM_PER_NODE"] = f"${{SLURM_MEM_PER_NODE:+$((SLURM_MEM_PER_NODE / {pack.slots}))}}"
+    return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in own.items()} | shares
 
 
 def _srun(spec: JobSpec, options: Options, *, ranked: bool, pyxis: bool) -> Iterator[str]:

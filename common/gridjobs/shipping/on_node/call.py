@@ -12,6 +12,7 @@ import base64
 import collections
 import contextlib
 import datetime
+import functools
 import hashlib
 import importlib
 import inspect
@@ -92,28 +93,33 @@ def name_in_file(value: Any) -> str:
     return str(value.__qualname__).rpartition("<locals>.")[2]
 
 
+class _Pickler(pickle.Pickler):
+    name_of: Callable[[Any], str | None]
+
+    def persistent_id(self, item: Any) -> str | None:
+        return self.name_of(item) if isinstance(item, (type, types.FunctionType)) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    own: Callable[[str], Any]
+
+    def persistent_load(self, name: str) -> Any:
+        first, *rest = name.split(".")
+        return functools.reduce(getattr, rest, self.own(first))
+
+
 def pickled(value: Any, name_of: Callable[[Any], str | None]) -> bytes:
     """Classes and functions of the user's own file go by their bare names, as its module has another on the node."""
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, item: Any) -> str | None:
-            return name_of(item) if isinstance(item, (type, types.FunctionType)) else None
-
-    file = io.BytesIO()
-    Pickler(file, 5).dump(value)
+    pickler = _Pickler(file := io.BytesIO(), 5)
+    pickler.name_of = name_of
+    pickler.dump(value)
     return file.getvalue()
 
 
 def unpickled(data: bytes, own: Callable[[str], Any]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, name: str) -> Any:
-            first, *rest = name.split(".")
-            found = own(first)
-            for part in rest:
-                found = getattr(found, part)
-            return found
-
-    return Unpickler(io.BytesIO(data)).load()
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.own = own
+    return unpickler.load()
 
 
 def pack(
@@ -239,32 +245,32 @@ def _folder_for_values(start: str) -> str:
     return str(folder)
 
 
-def _read(entry: dict[str, Any], names: dict[str, Any], start: str) -> Any:
-    if "file" not in entry:
-        return unpack(entry, names.__getitem__)
-    path = pathlib.Path(start, entry["file"])
-    if hashlib.sha256(data := path.read_bytes()).hexdigest() != entry["sha256"]:
+@functools.lru_cache(maxsize=2)
+def _checked(path: pathlib.Path, sha256: str) -> bytes:
+    if hashlib.sha256(data := path.read_bytes()).hexdigest() != sha256:
         raise RuntimeError(f"gridjobs: the arguments in {path} are not those that were sent")
+    return data
+
+
+def _read(text: str, names: dict[str, Any], start: str) -> Any:
+    """Each call gets arguments of its own, whatever the one before it has done to its."""
+    entry = json.loads(text)
+    read = _checked if os.environ.get("GRID_ARRAY_INDEX") else _checked.__wrapped__
+    data = read(pathlib.Path(start, entry["file"]), entry["sha256"]) if "file" in entry else None
     return unpack(entry, names.__getitem__, data)
 
 
-def _run(call: dict[str, Any], start: str) -> Any:
-    item = os.environ.pop(ITEM, None) if call.get("each") else None
+def _run(call: dict[str, Any], start: str, item: str) -> Any:
     names = vars(importlib.import_module(MODULE))
-    args, kwargs = _read(call["arguments"], names, start)
+    args, kwargs = _read(item if call.get("whole_calls") else call["arguments"], names, start)
+    if item and not call.get("whole_calls"):
+        args = [_read(item, names, start), *args]
+    value = names[call["name"]](*args, **kwargs)
+    if isinstance(value, types.CoroutineType):
+        import asyncio
 
-    def once(*first: Any) -> Any:
-        value = names[call["name"]](*first, *args, **kwargs)
-        if isinstance(value, types.CoroutineType):
-            import asyncio
-
-            return asyncio.run(value)
-        return value
-
-    if call.get("chunk"):
-        chunk, args = args[0], args[1:]
-        return [once(*each) for each in chunk]
-    return once() if item is None else once(_read(json.loads(item), names, start))
+        return asyncio.run(value)
+    return value
 
 
 class _Portable:
@@ -288,10 +294,10 @@ def _own_name(item: Any) -> str | None:
     return name_in_file(item) if item.__module__ == MODULE else None
 
 
-def _result(call: dict[str, Any], start: str) -> dict[str, Any]:
+def _result(call: dict[str, Any], start: str, item: str) -> dict[str, Any]:
     name_of = _own_name if call.get("serializer") == "pickle" else None
     try:
-        value = _run(call, start)
+        value = _run(call, start, item)
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
@@ -317,7 +323,12 @@ def main() -> None:
     pathlib.Path(here, f"{MODULE}.py").write_text("import gridjobs_call\ngridjobs_call.define(globals())\n")
     sys.modules["gridjobs_call"] = sys.modules[__name__]
     sys.path[:] = [os.getcwd(), *sys.path[1:], here]
-    result = _result(_call(), start)
+    call = _call()
+    call["arguments"], item = json.dumps(call["arguments"]), os.environ.pop(ITEM) if call.get("each") else ""
+    if item and "GRID_PACK" in os.environ:
+        importlib.import_module("gridjobs_slot").serve(functools.partial(_result, call, start), item)
+        return
+    result = _result(call, start, item)
     if os.environ.get("GRID_RANK", "0") == "0":
         pathlib.Path(os.environ["GRID_RESULT"]).write_text(json.dumps(result))
     sys.exit(1 if "traceback" in result else 0)

@@ -1,0 +1,1 @@
+"""Arrays whose elements share jobs. To a backend, each pack is one element of an ordinary array."""
