@@ -15,7 +15,7 @@ from signal import Signals
 from typing import Any, Self
 
 from gridjobs.backend import Control, Settings, Shipment, registry
-from gridjobs.client import output, shipper, submitter
+from gridjobs.client import output, shipper, submitter, surveys
 from gridjobs.client.chores import Readiness, chore_order
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.submitter import Order
@@ -247,17 +247,8 @@ class Cluster:
             wanted.model_dump(exclude_none=True).keys() - COMMON_FILTERS - self._client.backend.capabilities.filters
         ):
             raise self._client.backend.unsupported(f"the filter {name}")
-
-        async def collect() -> list[JobStatus]:
-            found = []
-            async for status in session.backend.listing(wanted, history=action == "history"):
-                if wanted.accepts(status):
-                    found.append(status)
-                    if limit is not None and len(found) >= offset + limit:
-                        break
-            return found[offset:]
-
-        return await session.call(collect)
+        end = None if limit is None else offset + limit
+        return (await surveys.listed(session, wanted, history=action == "history", most=end))[offset:]
 
     async def capacity(self) -> Capacity:
         """Return what the cluster has, and what is free, by partition and GPU type."""

@@ -16,23 +16,32 @@ from gridjobs.model.origin import origin_in
 _OVERLAP = timedelta(minutes=15)
 
 
-async def _listed(session: Session, since: datetime | None = None) -> list[JobStatus]:
+async def listed(session: Session, wanted: JobFilter, *, history: bool, most: int | None = None) -> list[JobStatus]:
+    """Return the jobs that pass the filter, newest first. No more is read than `most` of them take."""
+
+    async def collect() -> list[JobStatus]:
+        found = []
+        async for job in session.backend.listing(wanted, history=history):
+            if wanted.accepts(job):
+                found.append(job)
+                if most is not None and len(found) >= most:
+                    break
+        return found
+
+    return await session.call(collect)
+
+
+async def _held(session: Session, since: datetime | None = None) -> list[JobStatus]:
     """Return the jobs that the cluster holds now and, if it has a history, those submitted since then."""
-    backend = session.backend
-
-    async def collect(history: bool) -> list[JobStatus]:
-        wanted = JobFilter(since=since if history else None)
-        return [job async for job in backend.listing(wanted, history=history) if wanted.accepts(job)]
-
-    if since and "history" in backend.capabilities.actions:
+    if since and "history" in session.backend.capabilities.actions:
         with contextlib.suppress(Unsupported):
-            return await session.call(lambda: collect(True))
-    return await session.call(lambda: collect(False))
+            return await listed(session, JobFilter(since=since), history=True)
+    return await listed(session, JobFilter(), history=False)
 
 
 async def jobs_with_origins(session: Session) -> list[tuple[JobStatus, dict[str, str]]]:
     """Return the jobs that the cluster holds now and that say whose they are."""
-    jobs = await _listed(session)
+    jobs = await _held(session)
     texts = await session.call(lambda: session.backend.origins(jobs))
     return [(job, origin) for job, text in zip(jobs, texts, strict=True) if (origin := origin_in(text))]
 
@@ -60,8 +69,8 @@ async def newly_ended(
     def oldest_live(jobs: list[JobStatus]) -> datetime:
         return min([began, *(job.submitted_at for job in jobs if job.submitted_at and not job.state.ended)])
 
-    since = bookmark.since or oldest_live(list(filter(matches, await _listed(session))))
-    jobs = list(filter(matches, await _listed(session, since)))
+    since = bookmark.since or oldest_live(list(filter(matches, await _held(session))))
+    jobs = list(filter(matches, await _held(session, since)))
     ended = {_mark(job): job for job in reversed(jobs) if job.state.ended}
     fresh = [job for mark, job in ended.items() if mark not in bookmark.ended] if bookmark.since else []
     # A cluster may leave a job out for a while, as when it has left the queue and is not in the history yet.
