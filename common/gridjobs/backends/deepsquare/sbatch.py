@@ -9,7 +9,7 @@ from urllib.parse import urljoin, urlsplit
 import httpx
 
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec, JobNotFound, Rejected, Unavailable
-from gridjobs.transport.http.client import HttpClient, error_for, read_json
+from gridjobs.transport.http.client import HttpClient, read_bytes, read_json
 
 # The service forgets a document after this many seconds.
 KEPT_FOR = 3600
@@ -33,9 +33,7 @@ class Sbatch:
             raise
 
     async def check(self) -> None:
-        reply = await self._http.send("GET", urljoin(self._url, "health"))
-        if not reply.is_success:
-            raise error_for(reply)
+        await self._http.call("GET", urljoin(self._url, "health"), read=read_bytes)
 
 
 def _location(reply: httpx.Response) -> str:

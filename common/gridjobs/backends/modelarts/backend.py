@@ -15,7 +15,7 @@ from gridjobs.backends.modelarts.signing import Signer
 from gridjobs.families.web.flavors import UNNAMED, Flavor, choose
 from gridjobs.families.web.listed import Page, PodBackend, on_nodes
 from gridjobs.families.web.logs import WholeLogs
-from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, refusal
+from gridjobs.families.web.replies import Row, count, created_id, dig, envelope, moment, refusal
 from gridjobs.families.web.shell import explained, has_seal
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
@@ -85,6 +85,8 @@ class ModelArtsBackend(PodBackend[ModelArtsSettings]):
             **dict.fromkeys(("inputs", "outputs"), "give OBS folders as options={'modelarts': {'algorithm': {...}}}"),
         },
     )
+    _id_at = ("metadata", "id")
+    _name_at = ("metadata", "name")
 
     def __init__(self, settings: ModelArtsSettings) -> None:
         super().__init__(settings)
@@ -109,8 +111,7 @@ class ModelArtsBackend(PodBackend[ModelArtsSettings]):
         request = self.render(job)
         resource = request["spec"]["resource"]
         if "pool_id" not in resource:
-            with asking(self.settings.url):
-                flavors = await self._flavors()
+            flavors = await self._offered()
             resource["flavor_id"] = choose(flavors, job.spec, "ModelArts", resource.get("flavor_id")).id
         reply = await self._call("POST", "/training-jobs", json=request)
         return on_nodes(JobRef(created_id(dig(reply, "metadata", "id"))), job.spec.nodes)
@@ -140,12 +141,6 @@ class ModelArtsBackend(PodBackend[ModelArtsSettings]):
 
     def _is_stopping(self, row: Row) -> bool:
         return bool(dig(row, "status", "phase") == "Terminating")
-
-    def _id(self, row: Row) -> str:
-        return str(dig(row, "metadata", "id"))
-
-    def _name(self, row: Row) -> str:
-        return dig(row, "metadata", "name") or ""
 
     def _sealed(self, row: Row) -> bool | None:
         return has_seal(dig(row, "algorithm", "command"))

@@ -17,7 +17,7 @@ from gridjobs.families.web.shell import explained, has_seal
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.model import Cause, JobRef, JobState, JobStatus, split_job_name
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
-from gridjobs.transport.http.client import HttpClient, error_for, segment
+from gridjobs.transport.http.client import HttpClient, error_for, read_bytes, segment
 
 if TYPE_CHECKING:
     import httpx
@@ -59,9 +59,7 @@ def _read_range(response: httpx.Response) -> tuple[bytes, bool]:
     if response.status_code == 403:
         # The file server's verdict on one file. As a refused sign-in it would halt the polls of all jobs.
         raise Rejected(str(error_for(response)))
-    if not response.is_success:
-        raise error_for(response)
-    return response.content, response.status_code == 206
+    return read_bytes(response), response.status_code == 206
 
 
 def _task(row: Row) -> Row:
@@ -102,9 +100,7 @@ class OctopusBackend(PodBackend[OctopusSettings]):
     async def submit(self, job: Submission) -> JobRef:
         request = request_for(job)
         (task,) = request["config"]
-        with asking(self.settings.url):
-            flavors = await self._flavors()
-        flavor = choose(flavors, job.spec, "Octopus", task["resourceSpecId"])
+        flavor = choose(await self._offered(), job.spec, "Octopus", task["resourceSpecId"])
         request["resourcePool"], task["resourceSpecId"] = flavor.pool.partition, flavor.id
         try:
             reply = await self._call("POST", _JOBS, json=request)
@@ -141,12 +137,6 @@ class OctopusBackend(PodBackend[OctopusSettings]):
 
     async def _stop(self, job_id: str) -> None:
         await self._call("POST", f"{_JOBS}/{segment(job_id)}/stop", json={})
-
-    def _id(self, row: Row) -> str:
-        return str(row.get("id"))
-
-    def _name(self, row: Row) -> str:
-        return row.get("name") or ""
 
     def _sealed(self, row: Row) -> bool | None:
         return has_seal(_task(row).get("command"))

@@ -15,7 +15,7 @@ from gridjobs.families.web.many_requests import offers
 from gridjobs.families.web.replies import Row, asking, count, created_id, dig, envelope, moment, number, refusal
 from gridjobs.model import Cause, JobRef, JobState, JobStatus, Pool, split_job_name
 from gridjobs.model.errors import GridError, NoRoom, Rejected, Unavailable
-from gridjobs.transport.http.client import HttpClient, error_for, read_json, segment
+from gridjobs.transport.http.client import HttpClient, read_bytes, read_json, segment
 
 if TYPE_CHECKING:
     import httpx
@@ -44,12 +44,11 @@ def _read(response: httpx.Response) -> Row:
 def _read_log(response: httpx.Response) -> bytes:
     if response.status_code == 404:
         return b""
-    if not response.is_success:
-        raise error_for(response)
+    log = read_bytes(response)
     if "json" in response.headers.get("content-type", ""):
         _read(response)
         return b""
-    return response.content
+    return log
 
 
 def _flavors_in(offer: Row, source: str) -> list[Flavor]:
@@ -85,6 +84,7 @@ class OpenIBackend(ListedBackend[OpenISettings]):
         },
         exit_codes=False,
     )
+    _name_at = ("display_job_name",)
 
     def __init__(self, settings: OpenISettings) -> None:
         super().__init__(settings)
@@ -143,12 +143,6 @@ class OpenIBackend(ListedBackend[OpenISettings]):
 
     def _is_stopping(self, row: Row) -> bool:
         return row.get("status") == "STOPPING"
-
-    def _id(self, row: Row) -> str:
-        return str(row.get("id"))
-
-    def _name(self, row: Row) -> str:
-        return row.get("display_job_name") or ""
 
     def _sealed(self, row: Row) -> bool:
         return False

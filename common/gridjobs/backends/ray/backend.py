@@ -24,7 +24,7 @@ from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.launch.script import TIME_LIMIT_CODE
 from gridjobs.model import Capacity, JobFilter, JobRef, JobState, JobStatus, digest
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
-from gridjobs.transport.http.client import HttpClient, error_for, insist, read_json, segment
+from gridjobs.transport.http.client import HttpClient, error_for, insist, read_bytes, read_json, segment
 
 if TYPE_CHECKING:
     import httpx
@@ -52,12 +52,6 @@ def _read(response: httpx.Response) -> Any:
             raise Rejected(f"Ray refused the request: {words}")
         raise error_for(response, words)
     return read_json(response)
-
-
-def _read_bytes(response: httpx.Response) -> bytes:
-    if not response.is_success:
-        raise error_for(response)
-    return response.content
 
 
 class RayBackend(Backend[RaySettings]):
@@ -143,10 +137,10 @@ class RayBackend(Backend[RaySettings]):
     async def send_code(self, job: Submission) -> None:
         path = f"/api/packages/gcs/{package_of(job)}"
         try:
-            await self._http.call("GET", path, read=_read_bytes)
+            await self._http.call("GET", path, read=read_bytes)
         except JobNotFound:
             content = await asyncio.to_thread(zipped, job.shipment.archive)
-            await self._http.call("PUT", path, content=content, read=_read_bytes)
+            await self._http.call("PUT", path, content=content, read=read_bytes)
 
     async def submit(self, job: Submission) -> JobRef:
         request, spec = request_for(job), job.spec
@@ -230,7 +224,7 @@ class RayBackend(Backend[RaySettings]):
         except _NotText:
             node = dig(await self._about(ref.id), "driver_node_id")
             where = {"node_id": node, "filename": f"job-driver-{ref.id}.log", "lines": -1}
-            raw = await self._http.call("GET", "/api/v0/logs/file", params=where, read=_read_bytes)
+            raw = await self._http.call("GET", "/api/v0/logs/file", params=where, read=read_bytes)
             # As the jobs API does, so that a cursor holds for both.
             data = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         # The log of a deleted job stays, ahead of the next run under its id. Ray's echo can land amid the output.

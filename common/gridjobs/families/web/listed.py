@@ -12,7 +12,7 @@ from gridjobs.backend import Backend, Check, Found, Submission
 from gridjobs.concurrency import each
 from gridjobs.families.web.flavors import Flavor
 from gridjobs.families.web.many_requests import answers, poll_result
-from gridjobs.families.web.replies import Row, asking, count
+from gridjobs.families.web.replies import Row, asking, count, dig
 from gridjobs.launch.closing import read_closing
 from gridjobs.model import Capacity, JobFilter, JobRef, JobState, JobStatus, split_job_name
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable
@@ -60,6 +60,9 @@ class ListedBackend(Backend[S]):
     """Relies on no code for "no such job" or "already ended": the listing and the job's state settle those."""
 
     _http: HttpClient
+    # The nested keys under which a row has the job's id, and its name.
+    _id_at: tuple[str, ...] = ("id",)
+    _name_at: tuple[str, ...] = ("name",)
     poll_interval = 10.0
     output_interval = 10.0
     settle_time = 10.0
@@ -82,12 +85,6 @@ class ListedBackend(Backend[S]):
     async def _flavors(self) -> list[Flavor]: ...
 
     @abstractmethod
-    def _id(self, row: Row) -> str: ...
-
-    @abstractmethod
-    def _name(self, row: Row) -> str: ...
-
-    @abstractmethod
     def _sealed(self, row: Row) -> bool | None: ...
 
     @abstractmethod
@@ -96,6 +93,10 @@ class ListedBackend(Backend[S]):
     async def _explain(self, ref: JobRef, failure: JobStatus) -> JobStatus:
         """Return a failure with what further requests can tell about it."""
         return failure
+
+    async def _offered(self) -> list[Flavor]:
+        with asking(self.settings.url):
+            return await self._flavors()
 
     def _scan(self, containing: str = "", since: datetime | None = None) -> AsyncIterator[list[Row]]:
         async def page(number: int) -> Page:
@@ -107,6 +108,12 @@ class ListedBackend(Backend[S]):
             return bool(since and submitted and submitted < since)
 
         return scan(page, self._id, is_older)
+
+    def _id(self, row: Row) -> str:
+        return str(dig(row, *self._id_at))
+
+    def _name(self, row: Row) -> str:
+        return dig(row, *self._name_at) or ""
 
     def _ref(self, row: Row) -> JobRef:
         return JobRef(self._id(row), split_job_name(self._name(row))[1])
@@ -195,14 +202,12 @@ class ListedBackend(Backend[S]):
         return await each(page, jobs, 4)
 
     async def capacity(self) -> Capacity:
-        with asking(self.settings.url):
-            return Capacity(tuple(flavor.pool for flavor in await self._flavors()))
+        return Capacity(tuple(flavor.pool for flavor in await self._offered()))
 
     async def diagnose(self) -> AsyncIterator[Check]:
         await anext(self._scan())
         yield Check("sign-in", True, f"{self.settings.address.hostname} lists this account's jobs")
-        with asking(self.settings.url):
-            flavors = len(await self._flavors())
+        flavors = len(await self._offered())
         mend = "" if flavors else "ask the site to give this account training resources"
         yield Check("flavours", bool(flavors), f"{flavors} on offer", mend)
 

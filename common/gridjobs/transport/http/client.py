@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -82,12 +83,17 @@ def error_for(response: httpx.Response, detail: str | None = None) -> GridError:
     return Rejected(message)
 
 
-def read_json(response: httpx.Response) -> Any:
-    """Return a successful reply's JSON, or raise the error that the reply stands for."""
+def read_bytes(response: httpx.Response) -> bytes:
+    """Return a successful reply's body, or raise the error that the reply stands for."""
     if not response.is_success:
         raise error_for(response)
+    return response.content
+
+
+def read_json(response: httpx.Response) -> Any:
+    """Like `read_bytes`, for a body of JSON."""
     try:
-        return response.json()
+        return json.loads(read_bytes(response))
     except ValueError:
         message = f"{response.request.url.host} answered with something other than JSON: {excerpt(response)}"
         raise Unavailable(message, maybe_done=True) from None
