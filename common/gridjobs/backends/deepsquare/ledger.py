@@ -15,6 +15,7 @@ from gridjobs.backends.deepsquare.settings import DeepSquareSettings
 from gridjobs.concurrency import Batcher
 from gridjobs.model import JobRef, split_job_name
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Unavailable
+from gridjobs.transport.http.credentials import Once
 
 _PAGE = 100
 # How far this host's clock may be ahead of the chain's.
@@ -48,23 +49,22 @@ class Ledger:
     def __init__(self, settings: DeepSquareSettings, node: Node) -> None:
         self.node = node
         self._settings = settings
-        self._deployment: Deployment | None = None
-        self._discovering = asyncio.Lock()
+        self._deployment = Once(self._discover)
 
     async def deployment(self) -> Deployment:
-        async with self._discovering:
-            if self._deployment is None:
-                chain_id, expected = await self.node.eth.chain_id, self._settings.chain_id
-                if expected not in (None, chain_id):
-                    raise InvalidSettings(f"The node is on chain {chain_id}, and chain_id says {expected}")
-                scheduler = self._settings.contract
-                parts = (abi.JOBS, abi.CREDIT, abi.PROVIDER_MANAGER, abi.CONSTANTS)
-                answers = await self.node.read([Read(scheduler, part) for part in parts])
-                if any(isinstance(answer, Reverted) for answer in answers):
-                    raise InvalidSettings(f"The contract at {scheduler} is not a MetaScheduler; check `contract`")
-                jobs, credit, providers, constants = required(answers)
-                self._deployment = Deployment(scheduler, jobs, credit, providers, constants, chain_id)
-            return self._deployment
+        return await self._deployment.get()
+
+    async def _discover(self) -> Deployment:
+        chain_id, expected = await self.node.eth.chain_id, self._settings.chain_id
+        if expected not in (None, chain_id):
+            raise InvalidSettings(f"The node is on chain {chain_id}, and chain_id says {expected}")
+        scheduler = self._settings.contract
+        parts = (abi.JOBS, abi.CREDIT, abi.PROVIDER_MANAGER, abi.CONSTANTS)
+        answers = await self.node.read([Read(scheduler, part) for part in parts])
+        if any(isinstance(answer, Reverted) for answer in answers):
+            raise InvalidSettings(f"The contract at {scheduler} is not a MetaScheduler; check `contract`")
+        jobs, credit, providers, constants = required(answers)
+        return Deployment(scheduler, jobs, credit, providers, constants, chain_id)
 
     async def _records(
         self, ids: Sequence[bytes], block: int | None, tries: int = 4

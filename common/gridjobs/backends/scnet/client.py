@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import hmac
 import json
@@ -16,6 +15,7 @@ from gridjobs.backends.scnet.settings import SCNetSettings
 from gridjobs.families.web.replies import Row, asking, dig, envelope, refusal, signed_in
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Rejected, Unavailable
 from gridjobs.transport.http.client import HttpClient
+from gridjobs.transport.http.credentials import Once
 
 if TYPE_CHECKING:
     import httpx
@@ -62,8 +62,7 @@ class SCNetClient:
     def __init__(self, settings: SCNetSettings) -> None:
         self._settings = settings
         self._http = HttpClient(settings, sign_in=self._sign_in)
-        self._site: Site | None = None
-        self._finding = asyncio.Lock()
+        self._site = Once(self._find_site)
 
     async def _sign_in(self) -> Mapping[str, str]:
         settings, now = self._settings, str(int(time.time()))
@@ -75,11 +74,8 @@ class SCNetClient:
         return {"token": _pick(usable, "clusterId", "clusterName", "region", settings.region)["token"]}
 
     async def site(self) -> Site:
-        async with self._finding:
-            if self._site is None:
-                with asking(self._settings.url):
-                    self._site = await self._find_site()
-            return self._site
+        with asking(self._settings.url):
+            return await self._site.get()
 
     async def _find_site(self) -> Site:
         settings = self._settings

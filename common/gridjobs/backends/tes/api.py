@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import contextlib
 from collections.abc import AsyncIterator, Mapping
@@ -12,6 +11,7 @@ from gridjobs.backends.tes.settings import TesSettings
 from gridjobs.concurrency import Batcher
 from gridjobs.model.errors import GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 from gridjobs.transport.http.client import HttpClient, read_json, segment
+from gridjobs.transport.http.credentials import Once
 
 Task = dict[str, Any]
 MAX_PAGE_SIZE = 2047
@@ -22,8 +22,7 @@ class Api:
     def __init__(self, settings: TesSettings) -> None:
         self._settings = settings
         self._http = HttpClient(settings, sign_in=self._sign_in)
-        self._prefix: str | None = None
-        self._finding = asyncio.Lock()
+        self._prefix = Once(self._find_prefix)
         self._has_nodes = True
         self._reach: Batcher[None, list[Task]] = Batcher(lambda _: anext(self.pages({}, 1)))
 
@@ -36,10 +35,7 @@ class Api:
 
     async def prefix(self) -> str:
         """Return the path under which the server speaks TES. Only GETs look for it: a POST may start a task."""
-        async with self._finding:
-            if self._prefix is None:
-                self._prefix = await self._find_prefix()
-            return self._prefix
+        return await self._prefix.get()
 
     async def _find_prefix(self) -> str:
         def is_tes(response: Any) -> bool:

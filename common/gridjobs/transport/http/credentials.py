@@ -1,4 +1,4 @@
-"""A token or the like: fetched once for all callers, and renewed when it is refused."""
+"""What is fetched once for all callers. A token or the like is also renewed when it is refused."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ C = TypeVar("C")
 R = TypeVar("R")
 
 
-class Credentials(Generic[C]):
+class Once(Generic[C]):
     def __init__(self, fetch: Callable[[], Awaitable[C]]) -> None:
         self._fetch = fetch
         self._held: C | None = None
@@ -25,6 +25,8 @@ class Credentials(Generic[C]):
                 self._held = await self._fetch()
             return self._held
 
+
+class Credentials(Once[C]):
     async def use(self, send: Callable[[C], Awaitable[R]]) -> R:
         """Send a request. If it is refused with credentials that have aged, send it once more with new ones."""
         is_fresh, held = self._held is None, await self.get()
