@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from eth_abi.abi import decode, encode
 from eth_abi.exceptions import DecodingError
+from eth_abi.grammar import parse
 from eth_utils.crypto import keccak
 
 from gridjobs.backends.deepsquare.credits import show
@@ -46,14 +47,7 @@ class Signature:
 
 
 def _split(types: str) -> list[str]:
-    parts, depth = [""], 0
-    for character in types:
-        depth += (character == "(") - (character == ")")
-        if character == "," and not depth:
-            parts.append("")
-        else:
-            parts[-1] += character
-    return parts if types else []
+    return [part.to_type_str() for part in parse(f"({types})").components] if types else []
 
 
 _LABEL = "(string,string)"
