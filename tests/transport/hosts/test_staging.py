@@ -9,11 +9,24 @@ import pytest
 from gridjobs.model.errors import InvalidSpec, Rejected, Unavailable
 from gridjobs.model.spec import JobSpec
 from gridjobs.transport.hosts import LocalHost, staging
-from gridjobs.transport.hosts.staging import check, stage_in, stage_out
+from gridjobs.transport.hosts.staging import check, fetch_output, not_copied, stage_in
 from tests.support.docs import run_examples
 from tests.support.sshd import sshd
 
 TREE = {"a.txt": b"a", "empty": b"", "sub/it's $a\nname": b"b", "sub/deep/big": bytes(range(256)) * 9000}
+
+
+async def stage_out(host, spec, workdir):
+    """Copy the outputs unchecked. Those that can be copied are, before the rest are named in one error."""
+    check(spec)
+    problems = []
+    for inside, outside in spec.outputs.items():
+        try:
+            await fetch_output(host, workdir, inside, outside)
+        except Rejected as error:
+            problems.append(not_copied(inside, error))
+    if problems:
+        raise Rejected("\n".join(problems))
 
 
 def fill(folder, files):

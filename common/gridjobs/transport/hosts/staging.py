@@ -119,19 +119,6 @@ def not_copied(inside: str, error: Rejected) -> str:
     return f"The output {inside!r} cannot be copied. {error}"
 
 
-async def stage_out(host: Host, spec: JobSpec, workdir: str) -> None:
-    """Copy the outputs unchecked. Those that can be copied are, before the rest are named in one error."""
-    check(spec)
-    problems = []
-    for inside, outside in spec.outputs.items():
-        try:
-            await fetch_output(host, workdir, inside, outside)
-        except Rejected as error:
-            problems.append(not_copied(inside, error))
-    if problems:
-        raise Rejected("\n".join(problems))
-
-
 def missing(path: str) -> str:
     hint = "; patterns are not expanded, so name their folder" if re.search(r"[*?]", path) else ""
     return f"it does not exist{hint}"
