@@ -91,11 +91,11 @@ class Host(ABC):
 
     @abstractmethod
     async def read(self, path: str, offset: int = 0, size: int = CHUNK) -> bytes | None:
-        """Return up to `size` bytes, or None if there is no such file."""
+        """Return up to `size` bytes, or None if there is no such file. A negative `offset` is for `tail`."""
 
-    @abstractmethod
     async def tail(self, path: str, size: int) -> bytes | None:
         """Return the last `size` bytes, or None if there is no such file."""
+        return await self.read(path, -size, size)
 
     @abstractmethod
     async def names(self, folder: str) -> list[str]:

@@ -125,9 +125,6 @@ class LocalHost(Host):
     async def read(self, path: str, offset: int = 0, size: int = CHUNK) -> bytes | None:
         return await self._do("read", path, lambda full: _read(full, offset, size))
 
-    async def tail(self, path: str, size: int) -> bytes | None:
-        return await self.read(path, -size, size)
-
     async def names(self, folder: str) -> list[str]:
         return await self._do("list", folder, _names)
 

@@ -253,14 +253,13 @@ class RemoteHost(Host):
         return os.fsdecode(found).removesuffix("\n") if found else None
 
     async def read(self, path: str, offset: int = 0, size: int = CHUNK) -> bytes | None:
+        if offset < 0:
+            argv = ["tail", "-c", str(size), await self.absolute(path)]
+            return await self._file_command("read", path, argv, may_miss=True)
         blocks, skip = divmod(offset, _BLOCK)
         where = [f"bs={_BLOCK}", f"skip={blocks}", f"count={(skip + size) // _BLOCK + 1}"]
         data = await self._file_command("read", path, ["dd", f"if={await self.absolute(path)}", *where], may_miss=True)
         return data and data[skip : skip + size]
-
-    async def tail(self, path: str, size: int) -> bytes | None:
-        argv = ["tail", "-c", str(size), await self.absolute(path)]
-        return await self._file_command("read", path, argv, may_miss=True)
 
     async def names(self, folder: str) -> list[str]:
         found = await self._file_command("list", folder, ["ls", "-A", f"{await self.absolute(folder)}/"], may_miss=True)

@@ -140,7 +140,7 @@ class SftpHost(RemoteHost):
         full = await self._full(path)
         async with self._sftp("read", path) as sftp:
             if not sftp:
-                return await (super().read(path, offset, size) if offset >= 0 else super().tail(path, size))
+                return await super().read(path, offset, size)
             try:
                 async with _opened(sftp, full, "rb") as file:
                     length = await _size(file)
@@ -148,9 +148,6 @@ class SftpHost(RemoteHost):
                     return await _span(file, start, min(start + size, length))
             except SFTPNoSuchFile:
                 return None
-
-    async def tail(self, path: str, size: int) -> bytes | None:
-        return await self.read(path, -size, size)
 
     async def names(self, folder: str) -> list[str]:
         full = await self._full(folder)
