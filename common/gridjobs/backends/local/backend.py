@@ -12,7 +12,6 @@ import shutil
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
@@ -185,9 +184,7 @@ class LocalBackend(Backend[LocalSettings]):
         return await self._with_store(create, use_reserve=False)
 
     async def stage_in(self, job: Submission) -> None:
-        workdir = translate.workdir_of(job, self._layout)
-        await self._check_fit(job, workdir)
-        await staging.stage_in(LocalHost(), job.spec, str(workdir))
+        await staging.stage_in(LocalHost(), job.spec, await self._workdir_if_fit(job))
 
     async def base_folder(self) -> tuple[Host, str]:
         await self._with_store(lambda _: None)
@@ -197,13 +194,13 @@ class LocalBackend(Backend[LocalSettings]):
     async def shared_folder(self, job: Submission) -> tuple[Host, str] | None:
         if job.spec.workdir is None or job.own_folder:
             return None
-        workdir = translate.workdir_of(job, self._layout)
-        await self._check_fit(job, workdir)
-        return LocalHost(), str(workdir)
+        return LocalHost(), await self._workdir_if_fit(job)
 
-    async def _check_fit(self, job: Submission, workdir: Path) -> None:
+    async def _workdir_if_fit(self, job: Submission) -> str:
         """Nothing is written for a job that will be refused."""
+        workdir = translate.workdir_of(job, self._layout)
         await self._with_store(lambda _: translate.define(job.spec, workdir, self.settings, self._machine))
+        return str(workdir)
 
     async def folder_of(self, ref: JobRef) -> tuple[Host, str]:
         job = await self._reading(lambda store: self._require(store, ref))
