@@ -37,7 +37,9 @@ def cancels_at_the_first_press(site, here, *ways):
 
 @side_by_side
 def test_ctrl_c_cancels_the_jobs_of_tasks_in_threads(site, here):
-    cancels_at_the_first_press(site, here, "mapped", "submitted_and_called", "inside_own_tasks", "in_subflows")
+    cancels_at_the_first_press(
+        site, here, "mapped", "submitted_and_called", "inside_own_tasks", "in_subflows", "in_packs"
+    )
 
 
 @side_by_side

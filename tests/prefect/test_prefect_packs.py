@@ -14,7 +14,9 @@ from prefect.futures import as_completed
 
 from gridjobs import InvalidSpec, JobFailed, Pack
 from prefect_grid import GridTaskRunner, grid_task
+from tests.prefect.helpers import Here, side_by_side, without_runner
 from tests.support.common import eventually
+from tests.support.prefect import PATIENCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("server")]
 
@@ -26,6 +28,10 @@ class Model:
 
 def ran(here):
     return Counter((here.folder / "ran").read_text().split())
+
+
+def log_of(server, task_run_id):
+    return [entry["message"] for entry in server.listed("logs", logs={"task_run_id": {"any_": [str(task_run_id)]}})]
 
 
 def work(item, folder, bad=(), gated=()):
@@ -56,7 +62,7 @@ def test_a_map_gives_a_future_for_each_item_from_few_jobs(here, server):
     values, eleventh = sweep()
     assert values == [2 * item for item in range(40) if item != 7]
     assert len(here.jobs()) <= 4
-    said = eventually(lambda: [line for line in server.logs(task_run=eleventh) if "working on" in line])
+    said = eventually(lambda: [line for line in log_of(server, eleventh) if "working on" in line])
     assert said == ["working on 11"]
 
 
@@ -71,6 +77,19 @@ def test_a_retry_runs_only_the_failed_item_again_and_equal_items_stay_two(here, 
     assert sweep() == [2, 4, 6, 6, 8]
     assert ran(here) == {"1": 1, "2": 2, "3": 2, "4": 1}
     assert len(here.jobs()) == 2
+
+
+@side_by_side
+def test_a_flow_that_is_tried_again_finds_its_pack_again_whoever_comes_in_which_order(site, here):
+    parameters = {"url": here.url, "folder": str(here.folder)}
+    run = site.server.launch("packed.py:sweep", site.pool, parameters, **without_runner(here.beside(Here())))
+    eventually(lambda: (here.folder / "ran").exists() and "3" in ran(here), PATIENCE)
+    run.set_state("SCHEDULED", name="AwaitingRetry", state_details={"scheduled_time": "2000-01-01T00:00:00Z"})
+    eventually(lambda: "9" in ran(here), PATIENCE)
+    here.release()
+    run.until("Completed")
+    assert ran(here) == dict.fromkeys("123459", 1)
+    assert here.states() == ["succeeded"] * 2
 
 
 def test_each_item_of_a_pack_gets_its_own_file(here):
@@ -156,7 +175,7 @@ def test_the_runner_runs_plain_tasks_where_there_is_no_prefect(here, server, pac
 
     *values, first = sweep()
     assert values == [[Model(11), Model(12), Model(13)], [22, 24, 26], "Failed"]
-    eventually(lambda: "INFO fitting 1" in server.logs(task_run=first))
+    eventually(lambda: "INFO fitting 1" in log_of(server, first))
 
 
 def test_prefects_cache_spares_the_job(here, tmp_path):

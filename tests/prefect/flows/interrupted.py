@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import subprocess
 
 from prefect import flow, task
 from prefect.task_runners import ProcessPoolTaskRunner, ThreadPoolTaskRunner
 
 from gridjobs import JobSpec
-from prefect_grid import arun_job, run_job, submit_job, wait_for_job
+from prefect_grid import GridTaskRunner, arun_job, run_job, submit_job, wait_for_job
 
 
 @task
@@ -79,6 +80,17 @@ def cleaning_up(spec, url):
 @flow
 def in_two_steps(spec, url):
     wait_for_job.map(submit_job.map([spec] * 2, on=url), on=url).result()
+
+
+@task
+def shell(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+@flow
+def in_packs(spec, url):
+    runner = GridTaskRunner(on=url, name=spec.name, pack=3)
+    flow(lambda: shell.map([spec.command] * 6).result(), task_runner=runner)()
 
 
 def main(ways, url, command):
