@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import airflow_cost, chart, latency, project, quiet, throughput, triggerer
+from benchmarks import airflow_cost, chart, latency, packs, project, quiet, throughput, triggerer
 from tests.support.common import ROOT
 
 SCENARIOS = (
@@ -13,7 +13,11 @@ SCENARIOS = (
     latency.rest_alone,
     quiet.quiet,
     throughput.submit,
+    throughput.submit_with_files,
     throughput.output,
+    packs.packed_commands,
+    packs.packed_calls,
+    packs.packed_many,
     triggerer.triggerer,
     airflow_cost.airflow_cost,
     project.project,

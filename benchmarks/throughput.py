@@ -27,8 +27,10 @@ print(json.dumps([time.perf_counter() - began, peak / 1e6, count]))
 """
 
 
-async def _keyed(place: Site, new_key: Callable[[], str | None] = lambda: str(uuid.uuid4())) -> list[str]:
-    url, settings = place.routes["REST alone"]
+async def _keyed(
+    place: Site, new_key: Callable[[], str | None] = lambda: str(uuid.uuid4()), route: str = "REST alone"
+) -> list[str]:
+    url, settings = place.routes[route]
     specs = [gridjobs.JobSpec(command=f"echo {n}", partition="closed") for n in range(1000)]
     async with gridjobs.connect(url, **settings) as cluster:
         return [h.id for h in await asyncio.gather(*(cluster.submit(spec, new_key()) for spec in specs))]
@@ -37,6 +39,14 @@ async def _keyed(place: Site, new_key: Callable[[], str | None] = lambda: str(uu
 async def _known_new(place: Site) -> list[str]:
     """The key is drawn at random by gridjobs, as it is for an engine's task, and so needs no look-up."""
     return await _keyed(place, lambda: None)
+
+
+async def _with_files(place: Site) -> list[str]:
+    return await _keyed(place, route="REST, same disk")
+
+
+async def _over_ssh(place: Site) -> list[str]:
+    return await _keyed(place, route="SSH")
 
 
 async def _bare(place: Site) -> list[str]:
@@ -65,7 +75,22 @@ def submit() -> Iterator[Row]:
     keyed, bare, new, later = map(statistics.median, zip(*rounds, strict=True))
     yield compared("1,000 keyed submits over REST, 1,000 jobs queued", keyed, "bare httpx", bare, 1.5, "s")
     yield compared("1,000 submits with keys known to be new", new, "bare httpx", bare, 1.5, "s")
-    yield Row("the same with look-ups, after 3,000 more jobs that day", f"{later:.2f} s ({later / bare:.2f})")
+    yield compared("the same with look-ups, after 3,000 more jobs that day", later, "before", keyed, 1, "s")
+
+
+def submit_with_files() -> Iterator[Row]:
+    rounds = []
+    for _ in range(3):
+        with site(SLURM_LAB_MIN_JOB_AGE="2") as place:
+            asyncio.run(_bare(place))
+            rounds.append([_timed(place, way) for way in (_with_files, _bare, _bare, _with_files)])
+    keyed, bare, _, later = map(statistics.median, zip(*rounds, strict=True))
+    yield compared("1,000 keyed submits over REST where files can be seen", keyed, "bare httpx", bare, 1.5, "s")
+    yield compared("the same after 3,000 more jobs that day", later, "before", keyed, 1, "s")
+    with site(SLURM_LAB_MIN_JOB_AGE="2") as place:
+        asyncio.run(_bare(place))
+        first, _, _, later = (_timed(place, way) for way in (_over_ssh, _bare, _bare, _over_ssh))
+    yield compared("1,000 keyed submits over SSH after 3,000 more jobs that day", later, "before", first, 1, "s")
 
 
 def output() -> Iterator[Row]:

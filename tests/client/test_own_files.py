@@ -342,3 +342,13 @@ async def test_a_job_that_lands_while_its_inputs_meet_a_full_disk_is_adopted(fak
     async with fake.connect() as cluster:
         handle = await cluster.submit(gridjobs.JobSpec(command="true", inputs=[str(tmp_path / "reads")]), "key")
     assert [job.id for job in fake.jobs] == [handle.id]
+
+
+def test_what_only_a_failed_element_can_have_left_stays_on_the_cluster(tmp_path):
+    line = """case $GRID_ARRAY_INDEX in
+        0) echo whole >good; true >empty; echo half >grown ;; 1) echo half >partial; echo more >>grown; exit 1 ;;
+    esac"""
+    outputs = [f"{tmp_path}/home/{name}" for name in ("good", "empty", "grown", "partial")]
+    with pytest.raises(gridjobs.JobFailed):
+        gridjobs.run(JobSpec(command=line, array=2, max_parallel=1, outputs=outputs), on=f"local://{tmp_path}/state")
+    assert {path.name: path.read_text() for path in (tmp_path / "home").iterdir()} == {"good": "whole\n"}

@@ -20,7 +20,7 @@ from gridjobs.concurrency import each, spawn
 from gridjobs.launch.pack_log import by_element
 from gridjobs.launch.result import MARK, TAIL_BYTES, without_result
 from gridjobs.model import Cause, ElementStatus, JobHandle, JobRef, JobState, JobStatus, PlainJson
-from gridjobs.model.errors import GridError
+from gridjobs.model.errors import AuthError, GridError, Unavailable
 
 log = logging.getLogger(__name__)
 # A longer line is passed on in pieces, so that memory stays flat. It must hold the line with the largest result.
@@ -70,18 +70,24 @@ def split_lines(data: bytes, *, last: bool) -> tuple[list[str], bytes]:
 
 async def _let_arrive(
     session: Session, handle: JobHandle, items: list[tuple[int | None, ElementStatus]], patience: float | None
-) -> None:
-    """Wait for the output of those that have ended, as their next read is their last."""
+) -> dict[int | None, GridError]:
+    """Wait for the output of those that have ended, as their next read is their last. Return what kept us from that."""
+    outages: dict[int | None, GridError] = {}
 
     async def wait(pair: tuple[int | None, ElementStatus]) -> None:
         element, item = pair
         if closings.is_due(session, ref := arrays.holder(handle, element), item):
-            with contextlib.suppress(GridError):  # Reading the output itself tells of it.
+            try:
                 await closings.arrival_of(session, ref, element, item, patience)
+            except (Unavailable, AuthError) as error:
+                outages[element] = error
+            except GridError:
+                return  # Reading the output itself tells of it.
 
     if session.backend.output_lags and (ended := [pair for pair in items if pair[1].state.ended]):
         closings.start_clocks(session, handle, ended)
         await each(wait, ended, limit=256)
+    return outages
 
 
 async def _new_lines(
@@ -97,16 +103,18 @@ async def _new_lines(
         for element, item in arrays.elements_of(status)
         if (-1 if element is None else element) not in position.done and wanted in (None, element)
     ]
-    await _let_arrive(session, status.handle, items, patience)
+    outages = await _let_arrive(session, status.handle, items, patience)
     for element, item in items:
         if item.state is JobState.QUEUED and (element is not None or not session.backend.output_while_queued):
             continue
         prefix = f"[{element}] " if element is not None and only is None and not packed else ""
-        more = True
+        more, is_last = True, item.state.ended and element not in outages
         while more:
-            lines, more = await _read(session, status.handle, element, position, item.state.ended, patience, only)
+            lines, more = await _read(session, status.handle, element, position, is_last, patience, only)
             if lines:
                 yield [prefix + line for line in lines] if prefix else lines
+    for error in outages.values():
+        raise error
 
 
 async def _read(

@@ -59,7 +59,8 @@ def count_lines(indices: Sequence[int]) -> Iterator[str]:
 
 COUNT = 'grid_count() { while [ "$1" -le "$2" ]; do echo "$1"; set -- $(($1 + $3)) "$2" "$3"; done; }'
 
-# A sign follows a line break, as the element may have left a line open; so an empty line is held back until the next
+# The signs are b for an element's begin, r for its result, e for its end and q for the slot's; they are short, as a
+# shell reads a pipe byte by byte. A sign follows a line break, as the element may have left a line open; so an empty line is held back until the next
 # shows whose it is. A long line goes in pieces, which end between two characters.
 _SCRIBE = f"""\
 grid_scribe() {{
@@ -67,16 +68,17 @@ grid_scribe() {{
   grid_at=; grid_blank=; grid_rest=; grid_body=; grid_begun=0; grid_results=0
   while IFS= read -r $grid_piece grid_line || [ -n "$grid_line" ]; do
     case $grid_rest$grid_line in
-    "$grid_sign begin "*) grid_line=${{grid_line#* begin }}; grid_at=${{grid_line%% *}}; grid_blank=
-      grid_begun=$((grid_begun + 1)); [ -z "$grid_watched" ] || echo "$grid_at" >"$grid_pack/at$1"
-      printf '%s\\n' "$grid_event$grid_at] begin ${{grid_line#* }}"; continue ;;
-    "$grid_sign end "*) grid_line=${{grid_line#* end }}; grid_blank=; [ -n "$grid_at" ] || {{ grid_body=; continue; }}
-      printf '%s\\n' "$grid_event$grid_at] end ${{grid_body:--}} $grid_line"
-      [ -z "$grid_watched" ] || echo >"$grid_pack/at$1"
-      [ "${{grid_line%% *}}" = 0 ] || printf ' %s' "$grid_at:${{grid_line%% *}}" >>"$grid_pack/failed"
-      grid_at=; grid_body=; continue ;;
-    "$grid_sign result "*) grid_blank=; grid_body=${{grid_line##* }}; grid_results=$((grid_results + 1)); continue ;;
-    "$grid_sign bye") echo "$grid_begun $grid_results" >>"$grid_pack/tally"; return ;;
+    '') [ -z "$grid_blank" ] && grid_blank=1 && continue ;;
+    "$grid_sign"b*) grid_at=${{grid_line#*b}} grid_blank= grid_begun=$((grid_begun + 1))
+      echo "$grid_event$grid_at] begin $EPOCHREALTIME"; echo "$grid_at" 1<>"$grid_pack/at$1"; continue ;;
+    "$grid_sign"e*) grid_line=${{grid_line#*e}}
+      if [ -n "$grid_at" ]; then
+        echo "$grid_event$grid_at] end ${{grid_body:--}} $grid_line $EPOCHREALTIME"
+        [ "$grid_line" = 0 ] || printf ' %s' "$grid_at:$grid_line" >>"$grid_pack/failed"
+      fi
+      grid_at= grid_body= grid_blank=; continue ;;
+    "$grid_sign"r*) grid_blank= grid_body=${{grid_line#*r}} grid_results=$((grid_results + 1)); continue ;;
+    "$grid_sign"q) echo >"$grid_pack/at$1"; echo "$grid_begun $grid_results" >>"$grid_pack/tally"; return ;;
     esac
     [ -z "$grid_blank" ] || printf '%s\\n' "${{grid_at:+[$grid_at] }}"
     grid_blank=; grid_size=${{#grid_line}}; grid_line=$grid_rest$grid_line; grid_rest=
@@ -109,12 +111,12 @@ grid_send() (
   LC_ALL=C; grid_body=$(LC_ALL=C tr '\\r\\n\\0' '  \\1' <"$GRID_RESULT" | head -c {MAX_RESULT_BYTES + 1})
   grid_size=${{#grid_body}}
   [ "$grid_size" -le {MAX_RESULT_BYTES} ] || {{ grid_size=$(($(wc -c <"$GRID_RESULT"))); grid_body=; }}
-  printf '\\n%s\\n%s' "$grid_sign result $grid_size" "$grid_body"; exec rm -f "$GRID_RESULT"
+  printf '\\n%s\\n%s' "${{grid_sign}}r$grid_size" "$grid_body"; exec rm -f "$GRID_RESULT"
 )
 grid_slot() {{
   trap : USR1 USR2; GRID_TMP=$grid_pack/slot$1; GRID_RESULT=$GRID_TMP/result.json; grid_prepare; grid_cards "$1"
   while read -r grid_token <&7; read -r GRID_ARRAY_INDEX grid_row <&8; do
-    printf '\\n%s\\n' "$grid_sign begin $GRID_ARRAY_INDEX $EPOCHREALTIME"; echo >&7
+    printf '\\n%s\\n' "${{grid_sign}}b$GRID_ARRAY_INDEX"; echo >&7
     {{ (grid_element "$1") 2>&1 7>&- 8<&-; grid_code=$?; }} 2>"$grid_pack/note$1"
     if [ -e "$GRID_TMP/.late" ]; then grid_code=late
     elif [ "$grid_code" -gt 128 ]; then
@@ -122,9 +124,9 @@ grid_slot() {{
       [ ! -s "$grid_pack/note$1" ] || grid_code=-$((grid_code - 128))
     fi
     [ ! -f "$GRID_RESULT" ] || grid_send
-    printf '\\n%s\\n' "$grid_sign end $grid_code $EPOCHREALTIME"; grid_tidy
+    printf '\\n%s\\n' "${{grid_sign}}e$grid_code"; grid_tidy
   done
-  echo >&7; printf '\\n%s\\n' "$grid_sign bye"
+  echo >&7; printf '\\n%s\\n' "${{grid_sign}}q"
 }}
 grid_lane() {{ exec <&4 >&3 3>&- 4<&-; grid_slot "$1" 2>&1 | grid_scribe "$1" 7>&- 8<&-; }}"""
 
@@ -152,7 +154,7 @@ grid_watch() {{
 }}"""
 
 _OPEN = f"""\
-grid_pack=$GRID_TMP; grid_sign=~grid$$~; grid_nl='
+grid_pack=$GRID_TMP; grid_sign=@~$$~; grid_nl='
 '
 grid_piece='-n {_PIECE}'; echo | (read -r $grid_piece grid_line) 2>/dev/null || grid_piece=
 mkfifo "$grid_pack/lock" "$grid_pack/queue" && true >"$grid_pack/failed" && true >"$grid_pack/tally" || exit
@@ -198,7 +200,7 @@ def runner_lines(
     yield f'grid_limit={limit}; grid_until="{until}"; grid_watched=$grid_limit$grid_until'
     yield "grid_element() {"
     if limit:
-        yield """echo "${BASHPID:-$(exec sh -c 'echo $PPID')}" >"$grid_pack/pid$1\""""
+        yield """echo "${BASHPID:-$(exec sh -c 'echo $PPID')}" 1<>"$grid_pack/pid$1\""""
     yield from (f'export {name}="{value}"' for name, value in variables.items())
     if pack.item:
         follow = " ".join(name for name, value in variables.items() if value == "$GRID_ARRAY_INDEX")

@@ -83,7 +83,7 @@ async def salvage(task: Task, record: Record, job: JobEntry, reporter: Reporter)
     if job.stop in ("cancelled", "decided") or job.outputs_missing or not job.status.handle.refs:
         return
     if (wanted or JobState.SUCCEEDED in states) and task.cluster(job).backend.capabilities.has_files:
-        errand = replace(_errand(task, record, job, failed_too=wanted), salvaging=True)
+        errand = replace(_errand(task, record, job, failed_too=wanted), salvaging=True, as_they_are=wanted)
         try:
             for warning in await outputs.fetch(task.cluster(job).session, errand) if errand.outputs else ():
                 reporter.warning(f"Of job {job.status.handle.id}, which has failed, {warning}")

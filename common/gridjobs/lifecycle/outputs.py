@@ -33,6 +33,7 @@ class Errand:
     """`since`: when the task began. `alone`: it has no other replica. `first`: no earlier job has done a part.
 
     `makers`: the job, element and status behind each output that is one element's. `salvaging`: the task has failed.
+    `as_they_are`: the user wants even what a failed job or element has left.
     """
 
     status: JobStatus
@@ -46,6 +47,7 @@ class Errand:
     first: bool
     makers: Mapping[str, tuple[JobRef, int | None, ElementStatus]]
     salvaging: bool = False
+    as_they_are: bool = False
 
 
 class _NotYet(Exception):
@@ -155,6 +157,8 @@ class _Fetching:
                 if (maker or status.elements is None) and self.is_shared and own and own[0].lacks(inside):
                     raise self.host.refusal("find", posixpath.join(self.folder, inside), staging.missing(inside))
                 if self.errand.salvaging and not maker:
+                    if not (self.errand.as_they_are or await self._is_as_a_success_left_it(inside, stamp, lines)):
+                        raise Rejected("No element that succeeded has left it as it is; outputs_on_failure copies it")
                     self.warnings.append(f"the output {inside!r} is copied as it was left, and may be partial or old")
                 await self._copy(inside, outside, stamp, deadline)
             except Rejected as error:
@@ -162,6 +166,12 @@ class _Fetching:
         if problems:
             raise Rejected("\n".join(problems))
         return self.warnings
+
+    async def _is_as_a_success_left_it(self, inside: str, stamp: Stamp | None, lines: Sequence[Closing]) -> bool:
+        """Nobody knows which element has written an output of the whole array, but some are plainly not finished."""
+        if stamp is None or not stamp.size or any(line.mishap for line in lines):
+            return False
+        return stamp.files is not None or not await self.host.read(posixpath.join(self.folder, inside), stamp.size, 1)
 
     def _warn_of_age(self, inside: str, problem: str) -> None:
         errand = self.errand

@@ -1,7 +1,8 @@
 """Finds jobs by the token in their names.
 
 A history can only be searched for a whole name. That finds a job of any age if its spec is the same, which prevents a
-second job. To notice a key that comes back with another spec, the recent history is listed as well.
+second job. To notice a key that comes back with another spec, the recent history is listed as well. That takes
+longer with every job of the day, so it is left out for keys that the seal's folders show to be new.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from gridjobs.concurrency import spawn
 from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.records import Record, id_order
 from gridjobs.families.batch.scheduler import AnyScheduler, Search
+from gridjobs.families.batch.seals import UsedKeys
 from gridjobs.model.errors import Rejected
 
 _DAY = 86400
@@ -34,7 +36,10 @@ _ByToken = dict[str, dict[str, Record]]
 class Keys:
     """The look-ups on one cluster. Each part of the history is listed once."""
 
-    def __init__(self, scheduler: AnyScheduler, accounting: Accounting, cluster: str) -> None:
+    def __init__(
+        self, scheduler: AnyScheduler, accounting: Accounting, cluster: str, used: UsedKeys | None = None
+    ) -> None:
+        self._used = used
         self._scheduler = scheduler
         self._accounting = accounting
         self._cluster = cluster
@@ -63,7 +68,12 @@ class Keys:
     async def _look_back(self, jobs: Sequence[Submission]) -> None:
         await self._scheduler.connect()
         now = time.time()
-        await self._list_history(now - max(self._age(job, now) for job in jobs), now)
+        by_name = [job for job in jobs if job.since is None and _SEARCHABLE.fullmatch(self._scheduler.job_name(job))]
+        new = await self._used.new_among([job.token for job in by_name]) if self._used and by_name else set()
+        if doubtful := [job for job in jobs if job.token not in new]:
+            await self._list_history(now - max(self._age(job, now) for job in doubtful), now)
+        if self._used and len(new) < len(by_name) and self._accounting.exists:
+            await self._used.note_earlier(self._seen)
         unseen = [job for job in jobs if job.token not in self._seen and job.since is None]
         former = [replace(job, fingerprint=job.former_fingerprint) for job in unseen if job.former_fingerprint]
         await self._search([self._scheduler.job_name(job) for job in (*unseen, *former)])

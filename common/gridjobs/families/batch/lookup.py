@@ -18,7 +18,7 @@ from gridjobs.families.batch.preparing import Preparer
 from gridjobs.families.batch.records import Record
 from gridjobs.families.batch.request import Request, needs_positions
 from gridjobs.families.batch.scheduler import AnyScheduler
-from gridjobs.families.batch.seals import KeyFolder
+from gridjobs.families.batch.seals import KeyFolder, UsedKeys
 from gridjobs.launch import seal
 from gridjobs.model import JobRef, JobSpec, split_job_name
 from gridjobs.model.errors import GridError, InvalidSpec, Rejected
@@ -37,9 +37,13 @@ class Lookup:
         self._accounting = past
         self._preparer = preparer
         # Only a cluster that has taken a job is remembered, so that a mistyped one harms no later look-up.
-        self._keys = {"": Keys(scheduler, past, "")}
+        self._keys = {"": Keys(scheduler, past, "", UsedKeys(host, self._own_marks) if host else None)}
         self.unanswered: set[str] = set()
         """Tokens whose submit got no answer."""
+
+    async def _own_marks(self) -> str | None:
+        folder = await self._preparer.marks_folder()
+        return folder if self._preparer.makes_folders else None
 
     def _keys_on(self, cluster: str) -> Keys:
         return self._keys.get(cluster) or Keys(self._scheduler, self._accounting, cluster)

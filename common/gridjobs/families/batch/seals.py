@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import posixpath
 import time
+from collections.abc import Awaitable, Callable, Collection
 
 from gridjobs.launch import closing, seal
 from gridjobs.launch.result import TAIL_BYTES
@@ -15,9 +16,46 @@ from gridjobs.model import JobRef, digest
 from gridjobs.model.errors import Rejected
 from gridjobs.transport.hosts import Host
 
+_EARLIER = ".earlier1"
+_MOST_EARLIER_BYTES = 2**20
+_FEW = 4
+
 
 def ledger_beside(marks_folder: str) -> str:
     return posixpath.join(posixpath.dirname(marks_folder), "seals1")
+
+
+class UsedKeys:
+    """Each key that was sent from here has a folder. One file lists those that the history held before there were any.
+
+    `folder` returns the folder of marks, or None if we cannot write beside it.
+    """
+
+    def __init__(self, host: Host, folder: Callable[[], Awaitable[str | None]]) -> None:
+        self._host = host
+        self._folder = folder
+        self._is_noted = False
+
+    async def new_among(self, tokens: Collection[str]) -> set[str]:
+        """Return the tokens of which there is no trace; none until the earlier ones have been noted."""
+        if (marks := await self._folder()) is None:
+            return set()
+        with contextlib.suppress(Rejected):
+            ledger = ledger_beside(marks)
+            words = (await self._host.read(posixpath.join(ledger, _EARLIER), 0, _MOST_EARLIER_BYTES) or b"").split()
+            self._is_noted = words[-1:] == [b"."]
+            new = set(tokens).difference(word.decode(errors="replace") for word in words) if self._is_noted else set()
+            if len(new) > _FEW:
+                return new.difference(await self._host.names(ledger))
+            return {token for token in new if await self._host.real(posixpath.join(ledger, token)) is None}
+        return set()
+
+    async def note_earlier(self, tokens: Collection[str]) -> None:
+        if not self._is_noted and (marks := await self._folder()):
+            with contextlib.suppress(Rejected):
+                await self._host.mkdir(ledger_beside(marks))
+                text = "\n".join([*tokens, ".\n"])
+                await self._host.write(posixpath.join(ledger_beside(marks), _EARLIER), text.encode())
 
 
 class KeyFolder:

@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import sys
-import time
 from typing import Any, Callable
 
 
@@ -50,14 +49,14 @@ def serve(result_of: Callable[[str], dict[str, Any]], item: str) -> None:
         if os.getpid() != me or os.path.exists(f"{folder}/.late"):
             return
         body, code = json.dumps(result), int("traceback" in result)
-        _say(pipe, f"\n{sign} result {len(body)}\n{body}\n{sign} end {code} {time.time():.6f}\n")
+        _say(pipe, f"\n{sign}r{len(body)}\n{body}\n{sign}e{code}\n")
         os.chdir(start)
         os.read(lock, 1)
         try:
             if (taken := _take(queue)) is None:
                 return
             index, item = taken
-            _say(pipe, f"\n{sign} begin {index} {time.time():.6f}\n")
+            _say(pipe, f"\n{sign}b{index}\n")
         finally:
             os.write(lock, b"\n")
         for name in index_names:
