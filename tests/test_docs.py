@@ -21,6 +21,12 @@ def test_the_examples_run(page, tmp_path):
     run_examples(f"docs/{page}.md", {"/srv": str(tmp_path)} if page == "placement" else None)
 
 
+@pytest.mark.slow
+def test_the_example_of_packs_runs():
+    # The others are run by the tests that have a Prefect server.
+    assert run_examples("docs/packs.md", only=[0])["outcome"].result[-1] == 99**2
+
+
 def test_the_example_test_passes(fake_cluster):
     run_examples("docs/testing.md")["test_alignment_gets_more_memory"](fake_cluster)
 

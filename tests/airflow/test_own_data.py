@@ -29,6 +29,15 @@ def test_fifty_mapped_tasks_with_the_same_file_names_each_get_their_own_output(s
     assert scene.states() == ["COMPLETED"] * 50
 
 
+@pytest.mark.every_airflow
+@scenario()
+def test_packed_calls_get_their_own_values_and_a_retry_runs_only_the_failed_one(scene):
+    task = scene.start("packed").wait("success", try_number=2)
+    assert task.xcom() == [[number**2, 1 + (number == 7)] for number in range(40)]
+    assert "[31] number 31" in task.log(1)
+    assert scene.states() == ["COMPLETED"] * 3
+
+
 @pytest.fixture
 def deployed(add_connection, tmp_path, monkeypatch):
     """Submits with one operator, and finishes the task with another, as after a deploy."""

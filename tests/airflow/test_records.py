@@ -63,3 +63,21 @@ def test_a_kept_record_goes_after_30_days_unless_its_task_runs_again(variables, 
         variables[records.variable_of(task)] = "{}"
         records._forget_later(task)
     assert [task.run_id for task in tasks if records.variable_of(task) in variables] == ["cleared", "recent", "new"]
+
+
+async def test_pages_go_with_their_record_and_move_to_the_state_store_with_it(variables, monkeypatch):
+    record, paged = record_of(), STORED["record"] | {"pages": {"one": 0, "two": 0}}
+    for name in paged["pages"]:
+        await record.save_page(name, {"jobs": [name]})
+    await record.save(paged)
+    await record.save(paged := paged | {"pages": {"two": 0}})
+    assert await record_of().load_pages(["one", "two"]) == [None, {"jobs": ["two"]}]
+    before, visit = dict(variables), context()
+    records.forget_if_ended(TASK)
+    assert not variables
+
+    variables.update(before)
+    monkeypatch.setattr(records, "HAS_STATE_STORE", True)
+    upgraded = records.TaskRecord(SimpleNamespace(), visit["ti"], visit, None)
+    await upgraded.save(await upgraded.load() | {"jobs_made": 9})
+    assert (await upgraded.load_pages(["two"]), variables) == ([{"jobs": ["two"]}], {})

@@ -8,14 +8,17 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from prefect import flow, get_run_logger, task, unmapped
+from prefect import flow, get_run_logger, runtime, task, unmapped
 from prefect.cache_policies import INPUTS
 from prefect.futures import as_completed
 
 from gridjobs import InvalidSpec, JobFailed, Pack
 from prefect_grid import GridTaskRunner, grid_task
+from prefect_grid.server.api import Server
+from prefect_grid.server.records import TASK, Document
 from tests.prefect.helpers import Here, side_by_side, without_runner
 from tests.support.common import eventually
+from tests.support.docs import run_examples
 from tests.support.prefect import PATIENCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("server")]
@@ -189,6 +192,10 @@ def test_prefects_cache_spares_the_job(here, tmp_path):
     assert ran(here) == dict.fromkeys("123", 1)
 
 
+def test_the_manuals_examples(here):
+    assert run_examples("docs/packs.md", {'"local://"': repr(here.url)}, only=[1, 2])["fit"].retries == 1
+
+
 def test_the_runner_refuses_what_it_cannot_do():
     with pytest.raises(InvalidSpec, match="did you mean 'memory'"):
         GridTaskRunner(memroy="1G")
@@ -199,3 +206,10 @@ def test_the_runner_refuses_what_it_cannot_do():
 
     with pytest.raises(InvalidSpec, match="yields its values"):
         flow(lambda: stream.submit(), task_runner=GridTaskRunner())()
+
+
+async def test_a_records_pages_are_read_by_another_process(server):
+    run_id = flow(lambda: runtime.flow_run.id)()
+    async with Server() as api:
+        await Document.new(api, run_id, TASK, "a-0").save_page("one", {"jobs": [1]})
+        assert await Document.new(api, run_id, TASK, "a-0").load_pages(["one", "two"]) == [{"jobs": [1]}, None]

@@ -60,8 +60,8 @@ def count_lines(indices: Sequence[int]) -> Iterator[str]:
 COUNT = 'grid_count() { while [ "$1" -le "$2" ]; do echo "$1"; set -- $(($1 + $3)) "$2" "$3"; done; }'
 
 # The signs are b for an element's begin, r for its result, e for its end and q for the slot's; they are short, as a
-# shell reads a pipe byte by byte. A sign follows a line break, as the element may have left a line open; so an empty line is held back until the next
-# shows whose it is. A long line goes in pieces, which end between two characters.
+# shell reads a pipe byte by byte. A sign follows a line break, as the element may have left a line open; so an empty
+# line is held back until the next shows whose it is. A long line goes in pieces, which end between two characters.
 _SCRIBE = f"""\
 grid_scribe() {{
   trap '' HUP INT QUIT TERM USR1 USR2; LC_ALL=C; grid_tail=$(printf '[\\200-\\277]')
@@ -128,7 +128,10 @@ grid_slot() {{
   done
   echo >&7; printf '\\n%s\\n' "${{grid_sign}}q"
 }}
-grid_lane() {{ exec <&4 >&3 3>&- 4<&-; grid_slot "$1" 2>&1 | grid_scribe "$1" 7>&- 8<&-; }}"""
+grid_lane() {{
+  trap : HUP INT TERM USR1 USR2; exec <&4 >&3 3>&- 4<&-
+  grid_slot "$1" 2>&1 | grid_scribe "$1" 7>&- 8<&-
+}}"""
 
 # It counts in pauses of a second, so time in which the job is suspended is nobody's. Once the job has less time left
 # than the longest element has taken, it empties the queue.
@@ -207,5 +210,6 @@ def runner_lines(
         yield f'export {pack.item}="${{grid_row#* }}" GRID_PACK="$grid_sign GRID_ARRAY_INDEX {follow}"'
     yield from ("set --", *element, "}", *_card_lines(pack), _SCRIBE, _SLOT, _WATCH, _OPEN)
     yield '[ -z "$grid_watched" ] || { grid_watch >/dev/null 2>&1 3>&- 4<&- & grid_watcher=$!; }'
-    yield " | ".join(f"(grid_lane {slot})" for slot in range(pack.slots))
+    # A pipeline runs them side by side. In the background, the elements would be deaf to SIGINT.
+    yield " | ".join([*(f"grid_lane {slot}" for slot in range(pack.slots)), "true"])
     yield _CLOSE

@@ -1,6 +1,7 @@
-from airflow.providers.common.compat.sdk import DAG
+from airflow.providers.common.compat.sdk import DAG, task
 
 from airflow_provider_grid.operators import SlurmJobOperator
+from gridjobs import Pack
 
 COMMON = {"task_id": "job", "conn_id": "{{ dag_run.conf.conn_id }}", "name": "{{ dag_run.conf.name }}"}
 
@@ -27,3 +28,22 @@ with DAG("samples", max_active_tasks=200):
             for number in range(50)
         ]
     )
+
+with DAG("packed"):
+
+    @task.grid(
+        conn_id="slurm",
+        name="{{ dag_run.conf.name }}",
+        as_array=True,
+        pack=Pack(size=20, slots=2),
+        retries=1,
+        retry_delay=1,
+    )
+    def job(number):
+        import os
+
+        print(f"number {number}")
+        assert (number, os.environ["GRID_ATTEMPT"]) != (7, "1")
+        return [number**2, int(os.environ["GRID_ATTEMPT"])]
+
+    job(list(range(40)))

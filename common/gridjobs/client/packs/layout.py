@@ -46,7 +46,7 @@ class Layout:
 def lay_out(backend: Backend[Any], spec: JobSpec, size: int, slots: int) -> Layout | None:
     """Fit the user's wish to a resolved spec. Return None where there is nothing to pack, or no script to do it."""
     if spec.array is None:
-        raise InvalidSpec("pack needs an array, whose elements it runs in a few jobs")
+        raise InvalidSpec("pack needs an array, whose elements it runs in a few jobs; for a function, use as_array")
     if spec.ranks > 1 or not spec.has_program:
         raise InvalidSpec("pack is for a command, script or function whose elements each take one task on one node")
     if not backend.capabilities.output:
