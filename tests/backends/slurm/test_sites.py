@@ -6,6 +6,7 @@ These labs are this module's own, as the tests stop their daemons.
 import asyncio
 import contextlib
 import re
+import shutil
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import pytest
 
 import gridjobs
 from gridjobs import Cause, JobSpec, JobState, Rejected, Resubmit, Unavailable, Unsupported
+from gridjobs.families.batch.keys import Keys
 from tests.backends.slurm.routes import Routes, finish, lines, until
 from tests.support.slurm import slurm_lab
 
@@ -188,6 +190,35 @@ scontrol show job $SLURM_JOB_ID | grep -o 'ExcNodeList=[^ ]*' >excluded"""
         assert pool.max_time.total_seconds() == 300
 
     await sites.each(scenario, ["24-commands-root", "22-rest-root"])
+
+
+async def test_a_new_key_needs_no_listing_of_the_day_and_one_without_a_folder_is_still_found(sites, monkeypatch):
+    listings, history = [], Keys._history
+
+    async def counted(self, age, names=()):
+        listings.extend([] if names else [age])
+        await history(self, age, names)
+
+    async def scenario(cluster, route):
+        spec, key = JobSpec(command="true", name=uuid.uuid4().hex), uuid.uuid4().hex
+        # Another workdir has other folders, so here these jobs look like those of the first release.
+        async with route.connect(workdir=f"{route.workdir}/other") as elsewhere:
+            before = await elsewhere.submit(spec, f"{key}before")
+            await purged(route, before)
+            own = await cluster.submit(spec, f"{key}own")
+            after = await elsewhere.submit(spec, f"{key}after")
+        await purged(route, own, after)
+        shutil.rmtree(route.workdir / ".gridjobs/seals1" / own.refs[0].token)
+        listings.clear()
+        async with route.connect(weight=2) as fresh:
+            assert [(await fresh.submit(spec, key + name)).id for name in ("own", "after")] == [own.id, after.id]
+            await fresh.submit(spec, f"{key}new")
+            assert not listings
+            with pytest.raises(Rejected, match="another spec"):
+                await fresh.submit(spec.replace(command="false"), f"{key}before")
+
+    monkeypatch.setattr(Keys, "_history", counted)
+    await sites.each(scenario, ["24-rest-root"])
 
 
 async def test_purged_jobs_and_their_keys_come_from_the_history(sites):
