@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import airflow_cost, chart, latency, packs, project, quiet, throughput, triggerer
+from benchmarks import airflow_cost, chart, latency, packs, past_runs, project, quiet, throughput, triggerer
 from tests.support.common import ROOT
 
 SCENARIOS = (
@@ -18,6 +18,8 @@ SCENARIOS = (
     packs.packed_commands,
     packs.packed_calls,
     packs.packed_many,
+    past_runs.cache,
+    past_runs.trace,
     triggerer.triggerer,
     airflow_cost.airflow_cost,
     project.project,

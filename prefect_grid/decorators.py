@@ -12,6 +12,7 @@ from prefect.cache_policies import NO_CACHE
 from gridjobs import InvalidSpec, JobSpec
 from gridjobs.engine import DEFAULT_URL, check_function, suggest
 from gridjobs.engine.running import RunOptions
+from prefect_grid.runtime.cache_policy import let_cache_see_the_code
 from prefect_grid.runtime.clusters import ClustersOrBlocks
 from prefect_grid.runtime.function_job import FunctionJob
 from prefect_grid.runtime.task_type import JobTask
@@ -58,6 +59,7 @@ def grid_task(
         check_function(function)
         task: FunctionTask[..., Any] = FunctionTask(FunctionJob(**for_job).stand_in_for(function), **for_prefect)
         task.job_keywords = for_job
+        let_cache_see_the_code(task)
         return task
 
     return decorate if function is None else decorate(function)
@@ -82,4 +84,5 @@ class FunctionTask(JobTask[P, R]):
         changed.__class__, changed.job_keywords = FunctionTask, {**self.job_keywords, **for_job}
         if for_job:
             changed.fn = FunctionJob(**changed.job_keywords).stand_in_for(self.fn.__wrapped__)  # type: ignore[attr-defined]
+        let_cache_see_the_code(changed)
         return changed

@@ -15,6 +15,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from gridjobs import InvalidSpec, JobSpec
 from gridjobs.engine import DEFAULT_URL, Expression, suggest
 from gridjobs.engine.running import RunOptions
+from prefect_grid.runtime.cache_policy import let_cache_see_the_code
 from prefect_grid.runtime.caller import Caller
 from prefect_grid.runtime.clusters import ClustersOrBlocks
 from prefect_grid.runtime.ctrl_c import watch_for_ctrl_c
@@ -75,6 +76,7 @@ class GridTaskRunner(ThreadPoolTaskRunner[Any]):
             raise InvalidSpec(f"The task {task.name!r} yields its values, and a job returns one; return a list")
         sent = copy.copy(task)
         sent.fn, sent.map_id = self._job.stand_in_for(task.fn), map_id
+        let_cache_see_the_code(sent)
         return sent
 
     def submit(self, task: Any, parameters: Any, wait_for: Any = None, dependencies: Any = None) -> Any:

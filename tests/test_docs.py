@@ -16,7 +16,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["jobs", "python", "recovery", "placement"])
+@pytest.mark.parametrize("page", ["jobs", "python", "recovery", "placement", "cache", "right-size"])
 def test_the_examples_run(page, tmp_path):
     run_examples(f"docs/{page}.md", {"/srv": str(tmp_path)} if page == "placement" else None)
 

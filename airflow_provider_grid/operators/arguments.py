@@ -12,6 +12,7 @@ SPEC_FIELDS = tuple(JobSpec.model_fields)
 RUN_OPTIONS = (
     *("key", "queue_timeout", "resubmit", "checkpoint", "allow_failures", "strategy", "replicas", "per_cluster"),
     *("probe_timeout", "succeed_when", "on_replica_failure", "webhook", "log_limit", "outputs_on_failure", "pack"),
+    *("cache", "right_size"),
 )
 # Without these, a job would run elsewhere or do something else.
 _ALWAYS_TEXT = ("conn_id", "command", "script", "gcp_conn_id", "impersonation_chain")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from airflow.providers.common.compat.sdk import Context
 
     from airflow_provider_grid.connections.address import ClusterAddress
-    from gridjobs import Checkpoint, Outcome, Pack, Resubmit
+    from gridjobs import Cache, Checkpoint, Outcome, Pack, Resubmit, RightSize
 
 _NOT_TEMPLATED = ("secrets", "webhook", "resubmit", "checkpoint", "strategy")
 
@@ -99,6 +99,8 @@ class JobDescription(PortableOperator):
         webhook: str | None = None,
         log_limit: str | int | None = None,
         pack: Pack | Mapping[str, Any] | int | str | None = None,
+        cache: Cache | Mapping[str, Any] | bool | str | None = None,
+        right_size: RightSize | Mapping[str, Any] | bool | str | None = None,
         **kwargs: Any,
     ) -> None:
         given = dict(locals())

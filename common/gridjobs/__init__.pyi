@@ -1,7 +1,13 @@
 from .client.blocking import BlockingCluster as BlockingCluster, connect_blocking as connect_blocking
 from .client.cluster import Cluster as Cluster, connect as connect
 from .futures.executor import Executor as Executor
-from .lifecycle.policy import Checkpoint as Checkpoint, Pack as Pack, Resubmit as Resubmit
+from .lifecycle.policy import (
+    Cache as Cache,
+    Checkpoint as Checkpoint,
+    Pack as Pack,
+    Resubmit as Resubmit,
+    RightSize as RightSize,
+)
 from .lifecycle.standalone import arun as arun, run as run
 from .model.capacity import Capacity as Capacity, Estimate as Estimate, Pool as Pool
 from .model.errors import (

@@ -44,6 +44,10 @@ def _saved_as(target: ClusterOrBlock) -> str | None:
     return target if isinstance(target, str) and "://" not in target and "/" in target else None
 
 
+def is_block_name(target: ClusterOrBlock) -> bool:
+    return isinstance(target, str) and _saved_as(target) is not None
+
+
 def name_of(target: ClusterOrBlock) -> str:
     """Return what logs, records and `per_cluster` call a cluster: a saved block's name, or else the URL."""
     if not isinstance(target, str | HasClient):

@@ -10,10 +10,10 @@ from typing import Any
 
 from gridjobs import InvalidSpec, JobSpec
 from gridjobs.engine import Shipped, check_serializer, discard, value_of
-from gridjobs.engine.running import Done, RunOptions, options_for_calls
+from gridjobs.engine.running import Done, RunOptions, client_of, options_for_calls, project_digest
 from prefect_grid.runtime import jobs, packs
 from prefect_grid.runtime.calls import Call, awaiting, blocking
-from prefect_grid.runtime.clusters import ClustersOrBlocks, by_name
+from prefect_grid.runtime.clusters import ClustersOrBlocks, by_name, is_block_name
 
 Work = Callable[[Call], Awaitable[Done]]
 
@@ -47,13 +47,22 @@ class FunctionJob:
         check_serializer(serializer)
         by_name(on)
 
+    def _shipped(self, function: Callable[..., Any]) -> Shipped:
+        as_task = not (self._stand_in and hasattr(function, "__wrapped__"))
+        return Shipped(function, self._serializer, as_task=as_task, stand_in=self._stand_in)
+
+    def _shipped_code(self, function: Callable[..., Any]) -> list[Any]:
+        """Return what stands for all that travels with the function. A block that is only named is not loaded."""
+        targets = (target for target in by_name(self._on).values() if not is_block_name(target))
+        project = project_digest(JobSpec(**self._fields), *(client_of(target).settings for target in targets))
+        return [*self._shipped(function).helpers(), *project]
+
     @contextlib.contextmanager
     def _prepared(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Iterator[tuple[Work, Callable[[Done], Any]]]:
         items, args = _items_and_rest(function, args) if self._as_array else (None, args)
-        as_task = not (self._stand_in and hasattr(function, "__wrapped__"))
-        shipped = Shipped(function, self._serializer, as_task=as_task, stand_in=self._stand_in)
+        shipped = self._shipped(function)
         mark = shipped.mark() if self._options.pack else ""
         spec_of = functools.partial(shipped.spec, python=self._python, fields=self._fields)
         spec, own = spec_of(args, kwargs, items=items), shipped.own if self._serializer == "pickle" else None
@@ -83,4 +92,6 @@ class FunctionJob:
                 return read(await awaiting(work))
 
         stand_in: Callable[..., Any] = await_it if inspect.iscoroutinefunction(function) else call_it
-        return functools.wraps(function)(stand_in)
+        functools.update_wrapper(stand_in, function)
+        vars(stand_in)["shipped_code"] = lambda: self._shipped_code(function)
+        return stand_in

@@ -76,6 +76,18 @@ def slurm_lab(release="trixie", **settings):
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def memory_lab():
+    """A lab that enforces memory, and looks at what a job uses every second."""
+    if ":memory:" not in Path("/proc/self/cgroup").read_text():
+        pytest.skip("a Slurm lab enforces memory only with cgroup v1")
+    return slurm_lab(SLURM_LAB_MEMORY="1", SLURM_LAB_CONF="JobAcctGatherFrequency=task=1")
+
+
+def using(megabytes, seconds=4):
+    """Return a command that holds so much memory for a while."""
+    return f"python3 -c 'import time; data = b\"x\" * ({megabytes} << 20); time.sleep({seconds})'"
+
+
 @pytest.fixture(scope="session")
 def slurm():
     """Slurm 24.11, shared by all tests."""

@@ -311,6 +311,10 @@ class Backend(ABC, Generic[S]):
     async def stage_out(self, ref: JobRef, spec: JobSpec) -> None:
         """Copy `spec.outputs` after the job has succeeded, unless the cluster or, by `folder_of`, the core does."""
 
+    def deciding_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return those of a job's options that may decide its result, and so count for the cache."""
+        return options
+
     def needs_upkeep(self, options: Mapping[str, Any]) -> bool:
         """Say whether `upkeep` has to be called while a job with these options runs."""
         return False

@@ -44,7 +44,7 @@ class Settings(Checked):
         None, description="One folder that all tasks share. Prefer scratch, which wins over it."
     )
     store: str | None = Field(
-        None, description="Where code and environments are kept. The default is .gridjobs/store-USER under scratch."
+        None, description="Holds code, environments and past runs. The default is .gridjobs/store-USER under scratch."
     )
     platform: str | None = Field(
         None, description="The nodes' Python, such as 3.13-x86_64-glibc2.28. The default is to ask one, by a job."

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gridjobs.cli import doctor, existing, starting
+from gridjobs.cli import doctor, existing, starting, usage
 from gridjobs.cli.exits import INTERRUPTED, OUR_ERROR, until_signalled
 from gridjobs.cli.terminal import Terminal
 from gridjobs.model.errors import GridError
@@ -28,6 +28,7 @@ _COMMANDS: dict[str, Command] = {
     "logs": existing.logs,
     "cancel": existing.cancel,
     "list": existing.listing,
+    "usage": usage.usage,
     "render": starting.render,
     "place": starting.place,
     "doctor": doctor.doctor,

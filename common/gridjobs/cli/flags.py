@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gridjobs.cli.pairs import nested, pairs
-from gridjobs.lifecycle.policy import Checkpoint, Pack, Resubmit
+from gridjobs.lifecycle.policy import Cache, Checkpoint, Pack, Resubmit, RightSize
 from gridjobs.model.errors import InvalidSpec
 
 Words = list[str] | None
@@ -24,6 +24,7 @@ def flag(names: str, metavar: str | None, text: str, panel: str | None = None) -
 
 _placing = partial(flag, panel="Placement")
 _packing = partial(flag, panel="Packs")
+_past = partial(flag, panel="Past runs")
 _owning = partial(flag, panel="Time-outs and recovery")
 
 
@@ -70,6 +71,10 @@ class Owning:
     resubmit_with: Annotated[Words, _owning("--resubmit-with", "NAME=VALUE", "Such as max_memory=64G.")] = None
     checkpoint: Annotated[bool, _owning("--checkpoint", None, "Let the job save its work and go on.")] = False
     checkpoint_with: Annotated[Words, _owning("--checkpoint-with", "NAME=VALUE", "Such as warn_before=2m.")] = None
+    cache: Annotated[bool, _past("--cache", None, "Do not run what has succeeded before.")] = False
+    cache_with: Annotated[Words, _past("--cache-with", "NAME=VALUE", "Such as refresh=true or files=a,b.")] = None
+    right_size: Annotated[bool, _past("--right-size", None, "Ask for what jobs of this name have needed.")] = False
+    right_size_with: Annotated[Words, _past("--right-size-with", "NAME=VALUE", "Such as margin=0.5.")] = None
     succeed_when: Annotated[str | None, _placing("--succeed-when", "all|first", "Replicas that must succeed.")] = None
     on_replica_failure: Annotated[str | None, _placing("--on-replica-failure", "cancel|keep", "The others.")] = None
     webhook: Annotated[str | None, _placing("--webhook", "URL", "Gets each replica's outcome.")] = None
@@ -78,6 +83,10 @@ class Owning:
         options = dict(vars(self))
         resubmit: dict[str, Any] = _as_fields(pairs("--resubmit-with", options.pop("resubmit_with")))
         checkpoint = _as_fields(pairs("--checkpoint-with", options.pop("checkpoint_with")))
+        cache = _as_fields(pairs("--cache-with", options.pop("cache_with")))
+        right_size = _as_fields(pairs("--right-size-with", options.pop("right_size_with")))
+        if "files" in cache:
+            cache["files"] = cache["files"].split(",")
         if "exit_codes" in resubmit:
             resubmit["exit_codes"] = resubmit["exit_codes"].split(",")
         if self.allow_failures and self.allow_failures.replace(".", "", 1).isdecimal() and "." in self.allow_failures:
@@ -85,6 +94,8 @@ class Owning:
         return options | {
             "resubmit": Resubmit(**resubmit) if self.resubmit or resubmit else None,
             "checkpoint": Checkpoint(**checkpoint) if self.checkpoint or checkpoint else None,
+            "cache": Cache(**cache) if self.cache or cache else None,
+            "right_size": RightSize(**right_size) if self.right_size or right_size else None,
         }
 
 

@@ -28,7 +28,7 @@ MAX_LINE_BYTES = 128 * 1024
 # How long the last output of an ended job is waited for while it cannot be read.
 _LAST_READ_SECONDS = 30
 _LAST_ELEMENTS = 10
-_UNREAD = "the output, and so any result, could not be read"
+UNREAD = "the output, and so any result, could not be read"
 
 
 @dataclass(slots=True)
@@ -267,11 +267,11 @@ async def read_results(
             lacks_code = item.cause is Cause.UNKNOWN and closings.is_due(session, ref, item)
             if item.state is JobState.SUCCEEDED or lacks_code:
                 troubles.append(error)
-                return replace(item, reason=f"{_UNREAD}: {error}")
+                return replace(item, reason=f"{UNREAD}: {error}")
         return item
 
     def afresh(item: ElementStatus) -> ElementStatus:
-        return replace(item, reason="") if item.reason.startswith(_UNREAD) else item
+        return replace(item, reason="") if item.reason.startswith(UNREAD) else item
 
     pairs = [(element, afresh(item)) for element, item in arrays.elements_of(status)]
     closings.start_clocks(session, status.handle, pairs)
@@ -281,7 +281,7 @@ async def read_results(
         return items[0], next(iter(troubles), None)
     status = status.with_elements(dict(zip(status.elements, items, strict=True)))
     if troubles:
-        status = replace(status, reason=f"{status.reason}; for {len(troubles)} of them {_UNREAD}: {troubles[0]}")
+        status = replace(status, reason=f"{status.reason}; for {len(troubles)} of them {UNREAD}: {troubles[0]}")
     return status, next(iter(troubles), None)
 
 

@@ -52,6 +52,13 @@ def take_snapshot(spec: JobSpec, *connections: Settings) -> Snapshot:
     return snapshot.take(spec.code, [*(path for path in real if "*" not in path), *patterns])
 
 
+def project_digest(spec: JobSpec, *connections: Settings) -> list[str]:
+    """Return what stands for the content of a spec's `code` and `requirements`, with a site's defaults for those."""
+    specs = [spec.over(settings.defaults) for settings in connections] or [spec]
+    code = {take_snapshot(each, *connections).digest for each in specs if each.code}
+    return sorted(code | {pins.Source.read(each.requirements).digest for each in specs if each.requirements})
+
+
 class _Shared:
     """What the tasks of one connection do together. An answer is always of a call that began after it was asked for."""
 

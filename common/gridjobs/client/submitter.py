@@ -45,6 +45,7 @@ class Order:
     `sealed`: whatever exists under the key was sent with the seal. `owner`: the task, if it is more than this order.
     `in_flight`: filled, as the submit goes, with the tokens under which a job may exist; for one who cancels it.
     `found`: filled with the ids of the jobs that were there before. `longest`: the most time that a pack may ask for.
+    `lowered`: fields to ask for in place of the spec's. The job is still known by the spec.
     """
 
     spec: JobSpec
@@ -65,6 +66,7 @@ class Order:
     shipment: Shipment = field(default_factory=Shipment)
     pack: layout.Layout | None = None
     longest: timedelta | None = None
+    lowered: Mapping[str, Any] = field(default_factory=dict)
     in_flight: set[str] = field(default_factory=set, compare=False)
     found: set[str] = field(default_factory=set, compare=False)
 
@@ -226,7 +228,7 @@ async def submit(session: Session, order: Order, patience: float | None = None) 
     An error is `maybe_done` if a job may be left under the key; the same order then finds it and goes on.
     """
     backend = session.backend
-    spec = resolve(backend, order.spec)
+    spec = resolve(backend, order.spec).model_copy(update=order.lowered)
     order = order if order.new else replace(order, looked_at=datetime.now(UTC))
     jobs = submissions(backend, order, spec, None)
     for job in jobs[:1]:

@@ -5,6 +5,7 @@ import importlib
 
 from gridjobs.client.inner import ClusterClient
 from gridjobs.client.output import last_lines_of
+from gridjobs.client.shipper import project_digest
 from gridjobs.client.submitter import resolve
 from gridjobs.client.surveys import Bookmark, jobs_with_origins, newly_ended
 from gridjobs.client.targets import (

@@ -11,7 +11,8 @@ from gridjobs.client import closings, output
 from gridjobs.client.packs.layout import locate
 from gridjobs.client.sharing import holds
 from gridjobs.concurrency import each, first_of
-from gridjobs.lifecycle import outputs, retry, verdict
+from gridjobs.lifecycle import outputs, retry, sizing, verdict
+from gridjobs.lifecycle.caching import Keeper
 from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.starting import next_cluster
@@ -49,21 +50,26 @@ async def collect(task: Task, job: JobEntry, reporter: Reporter, any_spec: bool)
     usage, say = usage_summary(job.status), reporter.warning if job.status.warning else reporter.info
     say(f"Job {job.status.handle.id} {happened(job.status)}" + (f" ({usage})" if usage else ""))
     await reporter.tell(job.cluster, job.status)
+    await sizing.learn(task, job, reporter)
 
 
-def _errand(task: Task, record: Record, job: JobEntry, *, failed_too: bool = False) -> outputs.Errand:
+def _errand(
+    task: Task, record: Record, job: JobEntry, keeper: Keeper | None, *, failed_too: bool = False
+) -> outputs.Errand:
     """An output that is named after a row is its element's, and is owed only if that has succeeded."""
     assert job.status is not None
     ending, jobs, latest = record.ending_of(job), record.current, verdict.units(record, job.replica)
-    makers = {}
+    makers, restored = {}, set()
     for inside, index in ending.owners.items():
         maker, item = latest.get(index, (job, job.status))
-        if item.state is JobState.SUCCEEDED and maker.status:
+        if maker.cached:
+            restored.add(inside)
+        elif item.state is JobState.SUCCEEDED and maker.status:
             makers[inside] = *locate(maker.status.handle, index), item
     owed = (inside for inside in ending.outputs if failed_too or inside in makers or inside not in ending.owners)
     return outputs.Errand(
         status=job.status,
-        outputs={inside: ending.outputs[inside] for inside in owed},
+        outputs={inside: ending.outputs[inside] for inside in owed if inside not in restored},
         makers=makers,
         inputs=ending.inputs,
         delivery=task.delivery(record),
@@ -72,18 +78,19 @@ def _errand(task: Task, record: Record, job: JobEntry, *, failed_too: bool = Fal
         alone=not any(other.replica for other in jobs),
         is_retry=job.attempt > 1,
         first=job.attempt == 1 or not task.is_piecewise,
+        keep=keeper.see if keeper else None,
     )
 
 
-async def salvage(task: Task, record: Record, job: JobEntry, reporter: Reporter) -> None:
+async def salvage(task: Task, record: Record, job: JobEntry, reporter: Reporter, keeper: Keeper | None) -> None:
     """Copy what a replica that has failed has left: its succeeded elements' files, and on request all."""
     assert job.status is not None
     wanted = task.options.outputs_on_failure
     states = {item.state for _, item in verdict.units(record, job.replica).values()}
-    if job.stop in ("cancelled", "decided") or job.outputs_missing or not job.status.handle.refs:
+    if job.stop in ("cancelled", "decided") or job.cached or job.outputs_missing or not job.status.handle.refs:
         return
     if (wanted or JobState.SUCCEEDED in states) and task.cluster(job).backend.capabilities.has_files:
-        errand = replace(_errand(task, record, job, failed_too=wanted), salvaging=True, as_they_are=wanted)
+        errand = replace(_errand(task, record, job, keeper, failed_too=wanted), salvaging=True, as_they_are=wanted)
         try:
             for warning in await outputs.fetch(task.cluster(job).session, errand) if errand.outputs else ():
                 reporter.warning(f"Of job {job.status.handle.id}, which has failed, {warning}")
@@ -91,14 +98,22 @@ async def salvage(task: Task, record: Record, job: JobEntry, reporter: Reporter)
             reporter.warning(f"Not all outputs of job {job.status.handle.id}, which has failed, were copied: {error}")
 
 
-async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Reporter) -> bool:
+async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Reporter, keeper: Keeper | None) -> bool:
     """Copy the outputs of a job that made its replica succeed. Return False if that must be tried again later."""
     assert job.status is not None
     ending, refs = record.ending_of(job), job.status.handle.refs
     if not (refs and (ending.outputs or ending.inputs)):
         return True
+    if job.cached:
+        # A retry has found the rest in the cache. What an earlier try's jobs have left is still to be fetched.
+        ran = [
+            other for other, item in verdict.units(record, job.replica).values() if not other.cached and other.handle
+        ]
+        is_done = not ran or await fetch_outputs(task, record, ran[-1], reporter, keeper)
+        job.not_before = ran[-1].not_before if ran else None
+        return is_done
     try:
-        for warning in await outputs.fetch(task.cluster(job).session, _errand(task, record, job)):
+        for warning in await outputs.fetch(task.cluster(job).session, _errand(task, record, job, keeper)):
             reporter.warning(f"Job {refs[0].id} succeeded, but {warning}")
             job.status = _warned(job.status, warning)
     except (Unavailable, AuthError) as error:
@@ -149,7 +164,7 @@ def follow_up(task: Task, record: Record, job: JobEntry, latest: verdict.Units, 
     failures = {index: latest[index][1] for index in own if latest[index][1].state is not JobState.SUCCEEDED}
     if not failures:
         return
-    if not job.redo and _will_not_run_there(job, status):
+    if not job.redo and _will_not_run_there(job, status) and (job.stop or not job.lowered):
         if name := next_cluster(task, record, job):
             reporter.warning(
                 f"Moving from {job.cluster} to {name}: {status.reason if not job.stop else 'still queued'}"
@@ -164,7 +179,8 @@ def follow_up(task: Task, record: Record, job: JobEntry, latest: verdict.Units, 
     groups: dict[retry.Remedy, dict[int | None, ElementStatus]] = {}
     for index, item in failures.items():
         resend = item.reason == closings.CUT and job.resends < _MOST_RESENDS
-        if remedy := retry.RESEND if resend else decide(job, item, spec, task.options):
+        raised = None if job.redo else retry.raised_request(job, item, sizing.own_amounts(spec), task.options)
+        if remedy := retry.RESEND if resend else raised or decide(job, item, spec, task.options):
             groups.setdefault(remedy, {})[index] = item
     for remedy, items in groups.items():
         _try_again(task, record, job, remedy, items, reporter)
@@ -178,6 +194,7 @@ def _will_not_run_there(job: JobEntry, status: JobStatus) -> bool:
 
 def _successor(job: JobEntry, **changes: Any) -> JobEntry:
     kept = "replica attempt cluster indices changes avoid_nodes refused_by moves retries continues preemptions resends"
+    kept += " lowered input_bytes"
     return JobEntry(**{name: getattr(job, name) for name in kept.split()} | changes)
 
 
@@ -198,13 +215,16 @@ def _try_again(
         why=remedy.why,
         changes=job.changes | dict(remedy.changes),
         avoid_nodes=tuple(dict.fromkeys((*job.avoid_nodes, *nodes))),
-        retries=job.retries + (not remedy.continues and remedy is not retry.RESEND),
+        retries=job.retries + (not remedy.continues and remedy is not retry.RESEND and remedy.lowered is None),
         resends=job.resends + (remedy is retry.RESEND),
         continues=job.continues + remedy.continues,
         preemptions=job.preemptions + remedy.preempted,
         not_before=now() + timedelta(seconds=remedy.delay) if remedy.delay and not job.redo else None,
     )
+    if remedy.lowered is not None:
+        successor.lowered = dict(remedy.lowered)
     if job.redo:
+        successor.is_retry, successor.lowered = True, None if job.lowered is None else {}
         successor.retries, successor.continues, successor.refused_by = 0, min(job.continues, 1), ()
     which = f" of elements {successor.indices:.200}" if successor.indices else ""
     later = f", in {remedy.delay:.0f} s" if successor.not_before else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import hashlib
 import tempfile
 import time
@@ -30,7 +31,7 @@ async def read_in(result: Any, record: Record, clusters: Mapping[str, ClusterCli
     if not _files_in(result):
         return None
     places = {
-        entry["file"]: (clusters[job.cluster], job.status.handle.refs[0])
+        entry["file"]: (clusters[job.cluster], None if job.cached else job.status.handle.refs[0])
         for job in record.current
         if job.status and job.status.handle.refs and job.cluster in clusters
         for entry in _files_in(job.status.result)
@@ -50,11 +51,21 @@ async def read_in(result: Any, record: Record, clusters: Mapping[str, ClusterCli
     return await whole(result)
 
 
-async def _read(cluster: ClusterClient, ref: JobRef, entry: Mapping[str, Any]) -> bytes:
+async def are_there(result: Any, cluster: ClusterClient) -> bool:
+    """Say whether the files of a result from the cache are as their job left them."""
+    try:
+        for entry in _files_in(result):
+            await _read(cluster, None, entry)
+    except Rejected:
+        return False
+    return True
+
+
+async def _read(cluster: ClusterClient, ref: JobRef | None, entry: Mapping[str, Any]) -> bytes:
+    """Without `ref`, the job has ended long ago."""
     session, settings, path = cluster.session, cluster.settings, str(entry["file"])
-    place = (
-        await session.call(lambda: session.backend.folder_of(ref)) if cluster.backend.capabilities.has_files else None
-    )
+    folder_of = functools.partial(session.backend.folder_of, ref) if ref else session.backend.base_folder
+    place = await session.call(folder_of) if cluster.backend.capabilities.has_files else None
     if place is None:
         raise Rejected(f"it takes {entry['size']:,} bytes, and the limit is 65,536 where files cannot be reached")
     if not path.endswith(f"/{FOLDER}/{entry['sha256']}") or entry["size"] > MAX_BYTES:
@@ -67,7 +78,7 @@ async def _read(cluster: ClusterClient, ref: JobRef, entry: Mapping[str, Any]) -
             await place[0].fetch(path, copy := Path(folder, "value"), 0o600)
             return await asyncio.to_thread(copy.read_bytes)
 
-    deadline, tries = time.monotonic() + settings.lost_after * session.backend.output_lags, 0
+    deadline, tries = time.monotonic() + settings.lost_after * session.backend.output_lags * bool(ref), 0
     while True:
         data = await session.call(fetch, patience=5 * settings.retry_for)
         if (await asyncio.to_thread(hashlib.sha256, data)).hexdigest() == entry["sha256"]:

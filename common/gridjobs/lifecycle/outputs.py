@@ -8,7 +8,7 @@ import os
 import posixpath
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gridjobs.client import arrays, closings
@@ -34,6 +34,7 @@ class Errand:
 
     `makers`: the job, element and status behind each output that is one element's. `salvaging`: the task has failed.
     `as_they_are`: the user wants even what a failed job or element has left.
+    `keep` is shown each output that is beyond doubt, and where its copy is.
     """
 
     status: JobStatus
@@ -48,6 +49,7 @@ class Errand:
     makers: Mapping[str, tuple[JobRef, int | None, ElementStatus]]
     salvaging: bool = False
     as_they_are: bool = False
+    keep: Callable[[str, str], Awaitable[None]] | None = None
 
 
 class _NotYet(Exception):
@@ -141,7 +143,7 @@ class _Fetching:
         deadline = closings.deadline_for(self.session, status.handle.refs[0], status)
         problems = []
         for inside, outside in self.errand.outputs.items():
-            own = lines
+            own, doubts = lines, len(self.warnings)
             if maker := self.errand.makers.get(inside):
                 own = [line] if (line := await self._closing(*maker)) else []
             stamps = [stamp for line in own if (stamp := line.stamp(inside))]
@@ -160,7 +162,7 @@ class _Fetching:
                     if not (self.errand.as_they_are or await self._is_as_a_success_left_it(inside, stamp, lines)):
                         raise Rejected("No element that succeeded has left it as it is; outputs_on_failure copies it")
                     self.warnings.append(f"the output {inside!r} is copied as it was left, and may be partial or old")
-                await self._copy(inside, outside, stamp, deadline)
+                await self._copy(inside, outside, stamp, deadline, doubts)
             except Rejected as error:
                 problems.append(staging.not_copied(inside, error))
         if problems:
@@ -178,9 +180,11 @@ class _Fetching:
         if errand.first and posixpath.normpath(inside) not in errand.inputs:
             self.warnings.append(f"the output {inside!r} {problem}")
 
-    async def _copy(self, inside: str, outside: str, stamp: Stamp | None, deadline: float) -> None:
+    async def _copy(self, inside: str, outside: str, stamp: Stamp | None, deadline: float, doubts: int) -> None:
         async def approve(copy: str, target: str) -> None:
             await self._approve(inside, stamp, copy, target)
+            if self.errand.keep and len(self.warnings) == doubts:
+                await self.errand.keep(inside, copy)
 
         async def attempt() -> None:
             if stamp and not self.last_try and not await self._seems_there(inside, stamp):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
@@ -10,7 +11,19 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from gridjobs.client.submitter import check_key
-from gridjobs.model import Checked, Count, DurationField, JobSpec, SecondsField, Size, SizeField, Word, parse_size
+from gridjobs.history.needs import RUNS
+from gridjobs.model import (
+    Checked,
+    Count,
+    DurationField,
+    JobSpec,
+    SecondsField,
+    Size,
+    SizeField,
+    Word,
+    as_text,
+    parse_size,
+)
 from gridjobs.placement.planner import MAX_REPLICAS
 from gridjobs.placement.strategies import UserStrategy, check_strategy
 
@@ -63,6 +76,39 @@ class Pack(Checked):
         def __init__(self, /, **fields: Any) -> None: ...
 
 
+def _paths(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+class Cache(Checked):
+    """Do not do again what has succeeded before. See docs/cache.md."""
+
+    error_title: ClassVar[str] = "Invalid cache"
+
+    version: Annotated[str, PlainValidator(as_text)] = ""
+    max_age: DurationField | None = None
+    files: Annotated[tuple[Word, ...], BeforeValidator(_paths)] = ()
+    max_size: SizeField = Size(2**30)
+    refresh: bool = False
+
+    if TYPE_CHECKING:
+
+        def __init__(self, /, **fields: Any) -> None: ...
+
+
+class RightSize(Checked):
+    """Ask for the memory and time that jobs of this name have needed. See docs/right-size.md."""
+
+    error_title: ClassVar[str] = "Invalid right_size"
+
+    min_runs: Annotated[Count, Field(le=RUNS)] = 3
+    margin: Annotated[float, Field(ge=0, le=100)] = 0.2
+
+    if TYPE_CHECKING:
+
+        def __init__(self, /, **fields: Any) -> None: ...
+
+
 def _pack(value: object) -> object:
     if isinstance(value, bool | float):
         raise ValueError("expected the number of elements for each job, or Pack(size=..., slots=...)")
@@ -70,6 +116,8 @@ def _pack(value: object) -> object:
 
 
 def _switch(value: object) -> object:
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.strip().lower(), value)
     return {} if value is True else None if value is False else value
 
 
@@ -99,6 +147,8 @@ class RunOptions(Checked):
     resubmit: Annotated[Resubmit | None, BeforeValidator(_switch)] = None
     checkpoint: Annotated[Checkpoint | None, BeforeValidator(_switch)] = None
     pack: Annotated[Pack | None, BeforeValidator(_pack)] = None
+    cache: Annotated[Cache | None, BeforeValidator(_switch)] = None
+    right_size: Annotated[RightSize | None, BeforeValidator(_switch)] = None
     allow_failures: Annotated[int | float, PlainValidator(_allowance)] = 0
     outputs_on_failure: bool = False
     strategy: Annotated[str | UserStrategy, PlainValidator(check_strategy)] = "in_order"
@@ -118,6 +168,8 @@ class RunOptions(Checked):
     def _check_together(self) -> Self:
         if self.pack and self.checkpoint:
             raise ValueError("pack is for short elements and checkpoint for long ones, so give only one of them")
+        if self.cache and (self.key is not None or self.replicas > 1):
+            raise ValueError("cache finds one result by what decides it, so it goes with neither a key nor replicas")
         return self
 
     @field_validator("per_cluster")

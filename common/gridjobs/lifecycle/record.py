@@ -127,6 +127,17 @@ class JobEntry(BaseModel):
     preemptions: int = 0
     resends: int = 0
 
+    # The cache and the sizes of past runs have been asked. An engine's retry asks the cache again.
+    consulted: bool = False
+    is_retry: bool = False
+    # What the task's work was known by at that time, until the job's successes are kept.
+    work: str | None = None
+    # Not a job, but what the cache had.
+    cached: bool = False
+    # The bytes of memory and seconds of time that it asks for instead of the spec's; None until that is decided.
+    lowered: dict[str, int] | None = None
+    input_bytes: int = 0
+
     not_before: datetime | None = None
     delays: int = 0
     # Set, and saved, before the first create: from then on a job may exist under the key.

@@ -8,9 +8,11 @@ from datetime import timedelta
 from typing import Any
 
 from gridjobs.client.packs.verdicts import OUT_OF_TIME, UNBEGUN, UNREACHED
+from gridjobs.history.needs import after_shortfall
 from gridjobs.launch.script import CONTINUE_CODE
 from gridjobs.lifecycle.policy import Resubmit, RunOptions
 from gridjobs.lifecycle.record import JobEntry
+from gridjobs.lifecycle.sizing import shown
 from gridjobs.model import Cause, ElementStatus, JobSpec, JobState, Size, format_duration
 
 
@@ -24,6 +26,8 @@ class Remedy:
     avoid_its_nodes: bool = False
     preempted: bool = False
     continues: bool = False
+    # What is left of a request that `right_size` has lowered. Such a run uses up no attempt.
+    lowered: tuple[tuple[str, int], ...] | None = None
 
 
 RESEND = Remedy("its script was cut off on the way, and none of it ran")
@@ -48,6 +52,19 @@ def remedy_for(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOp
     if options.resubmit and job.retries + 1 < options.resubmit.attempts:
         return _by_cause(job, item, spec, options.resubmit)
     return None
+
+
+def raised_request(job: JobEntry, item: ElementStatus, own: dict[str, int], options: RunOptions) -> Remedy | None:
+    """Return how to run again what has failed under a lowered request. `own` is what the user has asked for."""
+    goes_on = item.reason == OUT_OF_TIME or (options.checkpoint and wants_to_continue(item))
+    if not job.lowered or item.state is not JobState.FAILED or goes_on:
+        return None
+    field = {Cause.OUT_OF_MEMORY: "memory", Cause.TIME_LIMIT: "time_limit"}.get(item.cause or Cause.UNKNOWN, "")
+    if not (had := job.lowered.get(field)) or had >= own.get(field, 0):
+        return Remedy("it failed under a lowered request, so it runs once more with the spec's own", lowered=())
+    gets = after_shortfall(had, own[field])
+    left = tuple((name, amount) for name, amount in (job.lowered | {field: gets}).items() if amount < own.get(name, 0))
+    return Remedy(f"it fell short of the lowered {shown(field, had)}; now {shown(field, gets)}", lowered=left)
 
 
 def lesson_of(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOptions) -> Remedy:

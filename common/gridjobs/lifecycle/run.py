@@ -10,7 +10,7 @@ from datetime import timedelta
 from gridjobs.client import arrays, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency import each
-from gridjobs.lifecycle import chores, ending, large_values, starting, stopping, verdict, webhook
+from gridjobs.lifecycle import caching, chores, ending, large_values, starting, stopping, verdict, webhook
 from gridjobs.lifecycle.ledger import Ledger
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import VERSION, JobEntry, MemoryStore, Record, RecordStore, Turn, now
@@ -21,7 +21,7 @@ from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus, Outcome
 from gridjobs.model.errors import GridError, InvalidSpec
 from gridjobs.shipping.snapshot import Snapshot
 
-_NEED_AN_OWNER = ("timeout", "queue_timeout", "resubmit", "checkpoint", "webhook")
+_NEED_AN_OWNER = ("timeout", "queue_timeout", "resubmit", "checkpoint", "webhook", "cache", "right_size")
 _PATIENCE = 10
 
 
@@ -82,7 +82,7 @@ class Run:
             if record.plan is None and not record.open:
                 await starting.plan(self._task, record, self.reporter)
             elif not closed and (jobs := starting.due(self._task, record)):
-                if self._would_mix(record, jobs):
+                if self._would_mix(record, jobs) or await starting.look_back(self._task, record, self.reporter):
                     continue
                 refusals += await each(lambda job: starting.submit(self._task, ledger, job, self.reporter), jobs, 64)
             elif not closed:
@@ -97,7 +97,7 @@ class Run:
             return self._wait(record)
         await ending.let_go(self._task, record)
         errors = [error for error in refusals if error]
-        if errors and not any(job.handle for job in record.current):
+        if errors and not any(job.handle or job.cached for job in record.current):
             if len({str(error) for error in errors}) == 1:
                 raise errors[0]
             raise type(errors[-1])("No cluster took the job:" + "".join(f"\n  {error}" for error in errors))
@@ -279,11 +279,18 @@ class Run:
             return
         await ledger.recall(job.replica)
         job.redo, job.closed = False, True
+        keeper = (
+            caching.Keeper(self._task, record, job, self.reporter)
+            if self._options.cache and not self._only_finish
+            else None
+        )
         if (replica := verdict.replica_of(record, job.replica, self._options)).succeeded:
             job.closed = False
-            job.closed = await ending.fetch_outputs(self._task, record, job, self.reporter)
+            job.closed = await ending.fetch_outputs(self._task, record, job, self.reporter, keeper)
         if not replica.succeeded or (job.closed and replica.status.failed_indices and self._options.outputs_on_failure):
-            await ending.salvage(self._task, record, job, self.reporter)
+            await ending.salvage(self._task, record, job, self.reporter, keeper)
+        if keeper and job.closed:
+            await keeper.keep()
 
     def _abandon(self, job: JobEntry) -> None:
         """Give up on a job that will not be seen to end. It gets no successor, and the next try cancels it again."""

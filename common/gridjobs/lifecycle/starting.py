@@ -7,9 +7,9 @@ import itertools
 from collections import Counter
 from datetime import timedelta
 
-from gridjobs.client import submitter
+from gridjobs.client import shipper, submitter
 from gridjobs.concurrency import Backoff, each
-from gridjobs.lifecycle import chores, outputs
+from gridjobs.lifecycle import caching, chores, outputs, sizing
 from gridjobs.lifecycle.ledger import Ledger
 from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
@@ -96,6 +96,33 @@ def next_cluster(task: Task, record: Record, job: JobEntry) -> str | None:
     return next((name for name in untried if name in task.clusters), None)
 
 
+async def look_back(task: Task, record: Record, reporter: Reporter) -> bool:
+    """Ask past runs about the jobs that are next, once their code and pins are known. Say whether there were any."""
+    is_ready = {
+        name: name in task.shipments or not shipper.is_needed(task.clusters[name].session, task.base(name))
+        for name in {job.cluster for job in record.open if task.looks_back(job)}
+    }
+    for name in (name for name in is_ready if is_ready[name]):
+        jobs = [job for job in record.open if job.cluster == name and task.looks_back(job)]
+        await _look_back_at(task, record, name, jobs, reporter)
+    return any(is_ready.values())
+
+
+async def _look_back_at(task: Task, record: Record, name: str, jobs: list[JobEntry], reporter: Reporter) -> None:
+    for job in jobs:
+        job.consulted = True
+    try:
+        if task.options.cache:
+            await caching.consult(task, record, name, jobs, reporter)
+        unsized = [job for job in record.open if job.cluster == name and job.consulted and job.lowered is None]
+        if task.options.right_size and (unsized := [job for job in unsized if not (job.sent_at or job.ended)]):
+            await sizing.lower(task, name, unsized, reporter)
+    except BaseException:
+        for job in jobs:
+            job.consulted = False
+        raise
+
+
 def due(task: Task, record: Record) -> list[JobEntry]:
     """Return the jobs to submit now: not before their time, their predecessors' end, or past `max_parallel`."""
     if any(job.epoch != record.epoch for job in record.open):
@@ -131,7 +158,7 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     record, cluster = ledger.record, task.cluster(job)
     first = job.sent_at is None
     try:
-        if not await chores.are_done(task, ledger, job, reporter):
+        if not await chores.are_done(task, ledger, job, reporter) or task.looks_back(job):
             return None
     except GridError as error:
         if not first and not isinstance(error, Unavailable | AuthError):
@@ -191,6 +218,9 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     if job.handle.refs:
         reporter.info(f"Job {job.handle.id} is on {job.cluster}{attempt}; its handle is {job.handle!s:.500}")
     if first and order.found and not job.chore:
+        if job.lowered == {}:
+            # Whoever started it may have lowered its request, and then a second job may stand for it.
+            job.lowered = sizing.own_amounts(task.base(job.cluster))
         has_inputs = bool(task.base(job.cluster).inputs)
         (reporter.warning if has_inputs else reporter.info)(
             f"Job {job.handle.id} is not new: it was started earlier under the key {job.key!r}"

@@ -7,6 +7,7 @@ import functools
 import json
 import posixpath
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from gridjobs.backend import Shipment
@@ -18,7 +19,7 @@ from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.client.sharing.holds import Owner
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Ending, JobEntry, Record, Turn, now
-from gridjobs.model import JobSpec, digest, fingerprint_of, format_indices, parse_duration, parse_size, token_of
+from gridjobs.model import JobSpec, Size, digest, fingerprint_of, format_indices, parse_duration, parse_size, token_of
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
 from gridjobs.model.file_names import by_row
 from gridjobs.model.origin import origin_line
@@ -109,6 +110,12 @@ class Task:
         label = self._turn.label or f"{self._spec.name or 'the task'} {self.options.key or mark[2:8]!r}"
         return Delivery(owner=mark, label=label, siblings=self._turn.siblings)
 
+    def looks_back(self, job: JobEntry) -> bool:
+        """Say whether past runs are yet to be asked about a job. The fake cluster has none."""
+        wanted = self.options.cache or self.options.right_size
+        is_new = not (job.consulted or job.chore or job.sent_at or job.handle or job.stop or job.ended)
+        return bool(wanted and is_new and self.cluster(job).backend.capabilities.seals and job.units)
+
     def as_run(self, job: JobEntry) -> JobSpec:
         self.cluster(job)
         spec = self._adapted(self.base(job.cluster), job)
@@ -161,7 +168,7 @@ class Task:
         native = self.cluster(job).backend.capabilities.native_arrays
         width = job.pack.width(count) if job.pack else count
         job.backlog = bool(spec.max_parallel and not native and width > spec.max_parallel)
-        self._enter(record, job, job.elements)
+        self.enter(record, job, job.elements)
 
     def refill(self, record: Record) -> None:
         """Take from each backlog the jobs whose turn is near."""
@@ -174,11 +181,11 @@ class Task:
             near = size * max(cap, _AHEAD)
             record.jobs = [other for other in record.jobs if other is not job]
             for start in range(0, min(near, len(elements)), size):
-                self._enter(record, job.model_copy(update={"backlog": False}), elements[start : start + size])
+                self.enter(record, job.model_copy(update={"backlog": False}), elements[start : start + size])
             if elements[near:]:
-                self._enter(record, job, elements[near:])
+                self.enter(record, job, elements[near:])
 
-    def _enter(self, record: Record, job: JobEntry, indices: tuple[int, ...] | None) -> None:
+    def enter(self, record: Record, job: JobEntry, indices: tuple[int, ...] | None) -> None:
         spec = self.base(job.cluster)
         key = self.key(record, job.replica, job.moves) + (f"/a{job.attempt}" if job.attempt > 1 else "")
         if indices and spec.array and indices != spec.array.indices:
@@ -224,4 +231,8 @@ class Task:
             origin=origin_line(self._turn.origin) if self._turn.origin else "",
             shipment=self.shipments.get(job.cluster, Shipment()),
             pack=job.pack,
+            lowered={
+                name: Size(amount) if name == "memory" else timedelta(seconds=amount)
+                for name, amount in (job.lowered or {}).items()
+            },
         )

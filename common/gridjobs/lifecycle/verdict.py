@@ -36,6 +36,11 @@ def _missing(whole: ElementStatus) -> ElementStatus:
     return ElementStatus(state=JobState.LOST, reason="the cluster did not report it") if whole.state.ended else _UNKNOWN
 
 
+def is_beyond_doubt(item: ElementStatus) -> bool:
+    """Say whether this is a success of which everything has arrived."""
+    return item.state is JobState.SUCCEEDED and not item.warning and output.UNREAD not in item.reason
+
+
 @dataclass(frozen=True)
 class Replica:
     """A replica over all its attempts. `job` and `element` are where to look for the reason."""
@@ -57,6 +62,10 @@ def replica_of(record: Record, replica: int, options: RunOptions) -> Replica:
     if None in latest or not latest:
         return Replica(_as_meant(last, last.status, options), last)
     elements = {i: _element(item) for i, (_, item) in latest.items() if i is not None}
+    # The array is known by a job that has run, where there is one.
+    ran = [job for job in record.current if job.replica == replica and not job.cached]
+    last = ran[-1] if ran else last
+    assert last.status is not None
     status = last.status.with_elements(elements)
     bad = [index for index, item in elements.items() if item.state is not JobState.SUCCEEDED]
     allowed = (

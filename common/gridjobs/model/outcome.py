@@ -25,3 +25,11 @@ class Outcome(PlainJson):
     result: Any = None
     failed_indices: tuple[int, ...] = ()
     jobs: tuple[JobStatus, ...] = ()
+
+    @property
+    def cached(self) -> bool:
+        """Whether nothing had to run, as the cache had it all."""
+        return bool(self.jobs) and all(job.native.get("cached") is True for job in self.jobs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return PlainJson.to_dict(self) | ({"cached": True} if self.cached else {})

@@ -77,6 +77,10 @@ class Shipped:
         """Return what is the same for two that run the same code on the same constants."""
         return digest(json.dumps([self._main, self._collector.pieces(), self._collector.imports]), 26)
 
+    def helpers(self) -> list[Any]:
+        """Return what it uses of its own file, without the places there."""
+        return [{name: piece[name] for name in piece.keys() - {"line", "file"}} for piece in self._collector.pieces()]
+
     def own(self, name: str) -> Any:
         """Return what a name of the function's module on the node stands for here."""
         return self._collector.lookup(name)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from gridjobs.backend import Submission
 from gridjobs.backends.slurm.admission import Admission
@@ -11,6 +13,7 @@ from gridjobs.backends.slurm.commands.suite import local_environment
 from gridjobs.backends.slurm.commands.transport import CommandTransport
 from gridjobs.backends.slurm.request import MAX_SCRIPT_BYTES, Request
 from gridjobs.backends.slurm.rest.transport import RestTransport
+from gridjobs.backends.slurm.sbatch.options import apply_mapping
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.families.batch.backend import BatchBackend
 from gridjobs.model import JobRef
@@ -31,6 +34,7 @@ _PERSONAL = frozenset(
     {"array", "begin", "chdir", "deadline", "dependency", "error", "exclusive", "hold", "input", "job-name", "output"}
     | {"mail-type", "mail-user", "nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "signal"}
 )
+_DECIDING = frozenset({"export", "input", "container", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-core"})
 _JOB_ID = re.compile(r"(\d{1,10}(?:_\d{1,10})?)(?:;([\w.-]+))?", re.ASCII)
 
 
@@ -45,6 +49,9 @@ class SlurmBackend(BatchBackend[SlurmSettings]):
         self.capabilities = replace(
             self.capabilities, fields=self.capabilities.fields | _FIELDS, why_not=_WHY_NOT, personal_options=_PERSONAL
         )
+
+    def deciding_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {name: value for name, value in apply_mapping({}, options).items() if name in _DECIDING}
 
     async def send(self, request: Request, job: Submission) -> tuple[str, str]:
         return await self._admission.submit(request, job.avoid_nodes)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gridjobs.families.batch import records
@@ -62,6 +62,11 @@ class Partition:
     up: bool
     default: bool | None
     max_seconds: int | None
+
+
+def is_short_of_memory(step_states: Collection[str], peak: int, memory: int | None) -> bool:
+    """A cgroup's kill shows in a step's state. Where Slurm itself watches and kills, the step only says cancelled."""
+    return "OUT_OF_MEMORY" in step_states or ("CANCELLED" in step_states and peak > (memory or peak))
 
 
 def is_over(state: tuple[str, ...]) -> bool:

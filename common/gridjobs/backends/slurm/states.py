@@ -74,6 +74,8 @@ def _verdict(record: Record) -> tuple[JobState, Cause | None, int | None, str]:
     if state in _FAILURES:
         cause, reason = _FAILURES[state]
         return JobState.FAILED, cause, None, f"{reason} ({state})"
+    if record.short_of_memory:
+        return JobState.FAILED, Cause.OUT_OF_MEMORY, None, "a step of the job was killed for its memory"
     if record.signal == _CANNOT_OPEN_OUTPUT:
         reason = f"Slurm could not open {record.stdout or 'the output file'}; its folder must exist and be writable"
         return JobState.FAILED, Cause.NEVER_STARTED, None, reason

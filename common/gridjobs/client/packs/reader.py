@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from gridjobs.client import closings
@@ -13,7 +13,7 @@ from gridjobs.client.packs.layout import Place, places
 from gridjobs.client.session import Session
 from gridjobs.concurrency import each, first_of, spawn
 from gridjobs.launch.pack_log import PackLog
-from gridjobs.model import ElementStatus, JobState, JobStatus
+from gridjobs.model import ElementStatus, JobState, JobStatus, Usage
 from gridjobs.model.errors import AuthError, GridError, Unavailable
 
 # Summing up a live array takes at most this share of the time, so that the cost grows only with its size.
@@ -27,6 +27,13 @@ class _Pack:
     cursor: str | None = None
     ended: dict[int, ElementStatus] = field(default_factory=dict)
     final: dict[int, ElementStatus] | None = None
+
+
+def _of_one_slot(packs: Iterable[ElementStatus], slots: int) -> Usage | None:
+    """The cluster measures only whole packs."""
+    usages = [pack.usage for pack in packs if pack.usage and pack.usage.peak_memory]
+    most = max(usages, key=lambda usage: usage.peak_memory or 0, default=None)
+    return most and Usage(peak_memory=(most.peak_memory or 0) // slots, memory=most.memory and most.memory // slots)
 
 
 class PackReader:
@@ -46,6 +53,7 @@ class PackReader:
         parts = await each(lambda place: self._elements(place, jobs.get(place.number, gone), patience), known.values())
         began = time.monotonic()
         status = by_pack.with_elements({index: item for part in parts for index, item in part.items()})
+        status = replace(status, usage=_of_one_slot(jobs.values(), next(iter(known.values())).slots))
         self.cost = time.monotonic() - began
         if not by_pack.state.ended and (status.state.ended or by_pack.state is JobState.RUNNING):
             # The job's own end is still to come, and may yet say that an element was killed for its memory.

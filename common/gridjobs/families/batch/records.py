@@ -46,6 +46,8 @@ class Record(ABC):
     cpu_seconds: float | None = None
     peak_memory: int | None = None
     accounted: bool = False
+    # A part of it was killed for its memory, which only the database tells.
+    short_of_memory: bool = False
 
     @property
     def job_id(self) -> str:

@@ -24,7 +24,8 @@ from gridjobs.model import ElementStatus, JobRef, JobState, JobStatus
 from gridjobs.model.errors import GridError, Unavailable
 
 _FORGET_AFTER = 600.0
-# The database hears of an end a little after the controller. A job that ran this long is worth waiting for it.
+# The database hears of an end a little after the controller. A job that ran this long is worth waiting for it, and so
+# is a failure, whose true cause it may know.
 _WORTH_USAGE_SECONDS = 10
 _USAGE_PAUSES = (0.2, 0.5, 1.0)
 _USAGE_TIMEOUT = 10.0
@@ -131,8 +132,8 @@ class Tracker:
                 if task in job.missing or (known is None and None not in job.records):
                     job.records[task] = record
                 elif known and known.is_over and record.accounted and known.started == record.started:
-                    used = {"cpu_seconds": record.cpu_seconds, "peak_memory": record.peak_memory}
-                    job.records[task] = replace(known, accounted=True, **used)  # type: ignore[arg-type]
+                    used = {name: getattr(record, name) for name in ("cpu_seconds", "peak_memory", "short_of_memory")}
+                    job.records[task] = replace(known, accounted=True, **used)
             job.missing = frozenset(t for t in job.missing if t not in job.records or not job.records[t].is_over)
             if None not in job.records and job.records:
                 job.missing -= {None}
@@ -201,7 +202,7 @@ def _lacks_usage(job: TrackedJob) -> bool:
 def _worth_usage(job: TrackedJob) -> bool:
     return any(
         not record.accounted
-        and record.ended - record.started >= _WORTH_USAGE_SECONDS
+        and (record.ended - record.started >= _WORTH_USAGE_SECONDS or record.exit_code or record.signal)
         and time.time() - record.ended < 60
         for record in job.records.values()
     )

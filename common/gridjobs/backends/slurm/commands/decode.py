@@ -16,6 +16,7 @@ from gridjobs.backends.slurm.records import (
     Record,
     blank,
     is_over,
+    is_short_of_memory,
     parse_tasks,
     parse_tres,
     split_wait_status,
@@ -177,7 +178,13 @@ def _past_job(row: dict[str, str], steps: list[dict[str, str]], zone_offset: int
     if not steps or not all(is_over(_state(step["State"])) for step in steps):
         return replace(record, accounted=record.is_over and not record.nodes)
     peak = max(parse_tres(step["TRESUsageInTot"])[1] or 0 for step in steps)
-    return replace(record, accounted=record.is_over, cpu_seconds=_seconds(row["TotalCPU"]), peak_memory=peak or None)
+    return replace(
+        record,
+        accounted=record.is_over,
+        cpu_seconds=_seconds(row["TotalCPU"]),
+        peak_memory=peak or None,
+        short_of_memory=is_short_of_memory([_state(step["State"])[0] for step in steps], peak, memory),
+    )
 
 
 def machines(text: str) -> tuple[list[Partition], list[Node]]:

@@ -11,6 +11,7 @@ from gridjobs.backends.slurm.records import (
     Record,
     blank,
     is_over,
+    is_short_of_memory,
     parse_tasks,
     parse_tres,
     split_wait_status,
@@ -105,6 +106,7 @@ def past_job(item: dict[str, Any]) -> Record:
     exit_code, signal = _exit(get("exit_code"))
     steps = get("steps") or []
     measured = bool(steps) and all(is_over(words(step.get("state"))) for step in steps)
+    step_states = [word for step in steps for word in words(step.get("state"))]
     # Slurm files what a step used under "requested".
     peaks = [_amount(_at(step, "tres", "requested", "total"), "mem") or 0 for step in steps]
     memory = _amount(_at(item, "tres", "allocated"), "mem")
@@ -136,6 +138,7 @@ def past_job(item: dict[str, Any]) -> Record:
         memory=memory * 2**20 if memory else None,
         cpu_seconds=sum(_seconds(_at(step, "time", "total")) for step in steps) if measured else None,
         peak_memory=max(peaks) or None if measured else None,
+        short_of_memory=is_short_of_memory(step_states, max(peaks, default=0), memory and memory * 2**20),
         accounted=is_over(state) and (measured or not _text(get("nodes"))),
     )
 

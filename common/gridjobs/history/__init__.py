@@ -1,0 +1,1 @@
+"""What past runs teach: which work is done already, and what a job needs."""

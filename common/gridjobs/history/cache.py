@@ -1,0 +1,160 @@
+"""The cache's entries in the store. Each is written whole under its key, so writers need no lock.
+
+An entry is a line with its own digest, and then JSON. One that is damaged, in any way, is a miss.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from gridjobs.client.sharing.declared import sha256_of
+from gridjobs.history.work import Parts
+from gridjobs.model import JobHandle, digest
+from gridjobs.model.errors import InvalidSpec, Rejected
+from gridjobs.shipping.store import Store
+from gridjobs.transport.hosts import LocalHost, staging
+from gridjobs.transport.hosts.base import CHUNK
+
+
+class File(NamedTuple):
+    sha256: str
+    size: int
+    mode: int
+
+
+# An output's files, and with None its folders, by their paths within it. It itself has the empty path.
+Manifest = dict[str, File | None]
+
+
+class Entry(BaseModel):
+    """`job` did the work. `results` has one for each element."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    version: Literal[1] = 1
+    key: str
+    job: JobHandle
+    kept_at: datetime
+    results: list[Any]
+    outputs: dict[str, Manifest]
+
+
+def _entry_name(key: str) -> str:
+    return f"v1/cache/{key[:2]}/{key}"
+
+
+def _file_name(sha256: str) -> str:
+    return f"v1/files/{sha256[:2]}/{sha256}"
+
+
+def _last_run_name(name: str) -> str:
+    return f"v1/last-runs/{digest(name, 32)}"
+
+
+def _sealed(body: bytes) -> bytes:
+    return hashlib.sha256(body).hexdigest().encode() + b"\n" + body
+
+
+async def _read(store: Store, name: str) -> bytes:
+    """Return nothing for what is missing or damaged."""
+    data = b""
+    with contextlib.suppress(Rejected):
+        while piece := await store.host.read(store.path(name), len(data)):
+            data += piece
+            if len(piece) < CHUNK:
+                break
+    body = data.partition(b"\n")[2]
+    return body if data == _sealed(body) else b""
+
+
+async def read(store: Store, key: str) -> Entry | None:
+    with contextlib.suppress(ValueError, InvalidSpec):
+        if (body := await _read(store, _entry_name(key))) and (entry := Entry(**json.loads(body))).key == key:
+            return entry
+    return None
+
+
+async def write(store: Store, entry: Entry) -> None:
+    await store.put(_entry_name(entry.key), _sealed(json.dumps(entry.model_dump(mode="json")).encode()))
+
+
+async def changes_since_last_run(store: Store, name: str, parts: Parts) -> list[str] | None:
+    """Return what differs from the last run of this name, or None if there was none, and note this one."""
+    before = await _read(store, _last_run_name(name))
+    known: Parts | None = json.loads(before)["parts"] if before else None
+    if known != parts:
+        await store.put(_last_run_name(name), _sealed(json.dumps({"version": 1, "parts": parts}).encode()))
+    return None if known is None else [part for part in parts | known if parts.get(part) != known.get(part)]
+
+
+def _manifest_of(top: str) -> Manifest:
+    def file(path: str) -> File:
+        found = os.stat(path)
+        return File(sha256_of(path), found.st_size, found.st_mode & 0o777)
+
+    manifest: Manifest = {} if os.path.isdir(top) else {"": file(top)}
+    for folder, _, names in os.walk(top):
+        inside = os.path.relpath(folder, top) if folder != top else ""
+        manifest[inside] = None
+        manifest |= {os.path.join(inside, name): file(os.path.join(folder, name)) for name in names}
+    return manifest
+
+
+async def keep_output(store: Store, copy: str, most: int) -> Manifest:
+    """Describe an output that has just been fetched, and put its files into the store unless it is too large."""
+    manifest = await asyncio.to_thread(_manifest_of, copy)
+    files = {path: file for path, file in manifest.items() if file and file.size}
+    for path, file in files.items() if sum(file.size for file in files.values()) <= most else ():
+        if not await store.host.read(store.path(_file_name(file.sha256)), file.size - 1, 1):
+            await store.put(_file_name(file.sha256), Path(staging.join(copy, path)))
+    return manifest
+
+
+def _differing(manifest: Manifest, top: str) -> Manifest:
+    def is_there(path: str, file: File | None) -> bool:
+        if file is None:
+            return os.path.isdir(path)
+        return os.path.isfile(path) and os.path.getsize(path) == file.size and sha256_of(path) == file.sha256
+
+    return {path: file for path, file in manifest.items() if not is_there(staging.join(top, path), file)}
+
+
+async def restore(store: Store, entry: Entry, outputs: Mapping[str, str], approve: staging.Approve) -> list[str] | None:
+    """Make the outputs as the job left them. Return those that had to be restored, or None if one cannot be."""
+    restored = []
+    for inside, outside in outputs.items():
+        if (manifest := entry.outputs.get(inside)) is None:
+            return None
+        try:
+            if wanted := await asyncio.to_thread(_differing, manifest, await staging.target_of(outside)):
+                with tempfile.TemporaryDirectory(prefix="gridjobs-cache-") as folder:
+                    for path, file in wanted.items():
+                        await _bring(store, file, Path(folder, "output", path))
+                    await staging.fetch_output(LocalHost(), folder, "output", outside, approve)
+                restored.append(outside)
+        except (Rejected, OSError):
+            return None
+    return restored
+
+
+async def _bring(store: Store, file: File | None, path: Path) -> None:
+    await LocalHost().mkdir(str(path.parent if file else path))
+    if file and not file.size:
+        await LocalHost().create(str(path), b"", file.mode)
+    elif file:
+        await store.host.fetch(source := store.path(_file_name(file.sha256)), path, file.mode)
+        if await asyncio.to_thread(sha256_of, str(path)) != file.sha256:
+            # The job that runs now puts a good one in its place.
+            await store.host.remove(source)
+            raise Rejected(f"{source} is damaged")

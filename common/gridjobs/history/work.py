@@ -1,0 +1,195 @@
+"""The cache's keys: full digests of all that decides a result. Entries outlive releases, so these may not change."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+import json
+import os
+import posixpath
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gridjobs.client.chores import Readiness
+from gridjobs.client.session import Session
+from gridjobs.client.sharing.declared import sha256_of
+from gridjobs.client.submitter import own_options
+from gridjobs.model import JobSpec
+from gridjobs.model.errors import InvalidSpec, Unsupported
+from gridjobs.model.file_names import by_row, filled_in
+from gridjobs.shipping import calls
+from gridjobs.shipping.on_node.call import ITEM
+from gridjobs.transport.hosts import LocalHost, staging
+
+# What is compared, by the words with which a miss names it.
+Parts = dict[str, str]
+_SETTLED_SECONDS = 2
+_DIGEST_SECONDS = 3600
+_DIGEST_ON_HOST = """\
+sum=$(command -v sha256sum || echo shasum -a 256); cd "$1" 2>/dev/null || cd / || exit; shift
+for path do
+  case $path in '~/'*) path=$HOME/${path#??} ;; /*) ;; *) path=./$path ;; esac
+  sums=$(find -L "$path" -type f -exec $sum {} +) || exit
+  echo "gridjobs-sum $(printf %s "$sums" | LC_ALL=C sort | $sum)"
+done"""
+
+
+def full_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What is cached as one: a job, an element, or an array whose outputs belong to it as a whole."""
+
+    key: str
+    elements: tuple[int | None, ...]
+    outputs: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Work:
+    """`shared` is what all the units have in common."""
+
+    shared: Parts
+    units: Sequence[Unit]
+
+    @functools.cached_property
+    def mark(self) -> str:
+        return full_digest([[unit.key, unit.elements] for unit in self.units])[:32]
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered(path: str, *signature: int) -> str:
+    return sha256_of(path)
+
+
+def _digest_of(path: str) -> str:
+    found = os.stat(path)
+    if time.time() - found.st_ctime < _SETTLED_SECONDS:
+        return sha256_of(path)
+    return _remembered(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+async def _input_digests(spec: JobSpec) -> dict[str, str]:
+    def digests() -> dict[str, str]:
+        return {
+            inside: full_digest(
+                {
+                    entry.path: [_digest_of(staging.join(source, entry.path)), entry.executable]
+                    if entry.kind == "file"
+                    else None
+                    for entry in entries
+                }
+            )
+            for inside, (source, entries) in trees.items()
+        }
+
+    trees = await staging.input_trees(spec)
+    try:
+        return await asyncio.to_thread(digests)
+    except OSError as error:
+        raise InvalidSpec(f"The input {error.filename} cannot be read: {error.strerror}") from None
+
+
+async def _where(session: Session, spec: JobSpec) -> str:
+    """Return the folder whose files the program can read by their bare names, unless that is the task's own."""
+    settings, base = session.backend.settings, await session.backend.base_folder()
+    if spec.workdir is None and (settings.scratch or spec.code or spec.inputs or spec.outputs):
+        return ""
+    # As a job of this machine may start in the submitter's folder, that counts wherever it could.
+    here = os.getcwd() if base and isinstance(base[0], LocalHost) else ""
+    named = [path for path in (settings.workdir, spec.workdir) if path]
+    homes = [place for place, path in enumerate(named) if path.startswith("~")]
+    return posixpath.normpath(posixpath.join(*named[homes[-1] :] if homes else [here, *named]))
+
+
+async def _cluster_digests(session: Session, folder: str, paths: Sequence[str]) -> list[str]:
+    if not paths:
+        return []
+    if (base := await session.backend.base_folder()) is None:
+        raise Unsupported(f"The cache cannot read {paths[0]}, as the cluster's files are out of reach")
+    start = await base[0].absolute(folder or "~")
+    done = await base[0].run(["/bin/sh", "-c", _DIGEST_ON_HOST, "sh", start, *paths], timeout=_DIGEST_SECONDS)
+    sums = [line.split()[1] for line in done.out.splitlines() if line.startswith("gridjobs-sum ")]
+    if done.code or len(sums) != len(paths):
+        raise InvalidSpec(f"cache: cannot read {shlex.join(paths)} on {base[0].name}: {done.err.strip()[-500:]}")
+    return sums
+
+
+def _is_sent(spec: JobSpec, path: str) -> bool:
+    is_input = any(f"{posixpath.normpath(path)}/".startswith(f"{posixpath.normpath(each)}/") for each in spec.inputs)
+    return is_input or (bool(spec.code) and spec.workdir is None and not path.startswith(("/", "~")))
+
+
+def _program(spec: JobSpec) -> Parts:
+    if (call := calls.call_in(calls.steady(spec))) is None:
+        program = [spec.command, spec.script, spec.script_path]
+        return {"the program": full_digest(program), "the arguments": full_digest(spec.args)}
+    function = {name: value for name, value in call.items() if name not in ("arguments", "each", "whole_calls")}
+    arguments = {} if call.get("whole_calls") else {"the arguments": full_digest(call["arguments"])}
+    return {"the function, or what it uses": full_digest(function), **arguments}
+
+
+async def work_of(session: Session, spec: JobSpec, ready: Readiness, version: str, files: Sequence[str]) -> Work:
+    """`spec` is resolved, and `ready` has the code and pins that it is sent with."""
+    backend, where = session.backend, await _where(session, spec)
+    if (spec.inputs or spec.outputs) and not backend.capabilities.has_files:
+        raise Unsupported("cache cannot check inputs and outputs that the cluster copies by itself")
+    # The files of large arguments count as arguments.
+    values = calls.value_files(spec)
+    spec = spec.model_copy(update={"inputs": {path: own for path, own in spec.inputs.items() if path not in values}})
+    contents = await _input_digests(by_row(spec)[0])
+    on_cluster = [*files, *([spec.script_path] if spec.script_path and not _is_sent(spec, spec.script_path) else [])]
+    shared = _program(spec) | {f"the variable {name}": full_digest(value) for name, value in spec.env.items()}
+    plain = {
+        "setup": spec.setup,
+        "the names of the secrets": sorted(spec.secrets),
+        "the number of ranks": spec.ranks,
+        "the image": spec.image,
+        "the folder": where,
+        "the native options": backend.deciding_options(own_options(backend, spec)),
+        "the code": ready.code if spec.code else "",
+        "the pins": ready.environment if spec.requirements else "",
+        "the version": version,
+    }
+    shared |= {name: full_digest(value) for name, value in plain.items()}
+    sums = await _cluster_digests(session, where, on_cluster)
+    shared |= {f"the file {path}": found for path, found in zip(on_cluster, sums, strict=True)}
+    return await asyncio.to_thread(_in_units, spec, shared, contents)
+
+
+def _in_units(spec: JobSpec, shared: Parts, contents: Mapping[str, str]) -> Work:
+    call = calls.call_in(spec)
+    rows = (spec.array.rows if spec.array else None) or {}
+
+    def inputs(row: Mapping[str, str]) -> Parts:
+        named = map(posixpath.normpath, filled_in("inputs", spec.inputs, row))
+        return {f"the input {path}": contents[path] for path in named if path in contents}
+
+    def own(index: int | None) -> tuple[Parts, dict[str, str]]:
+        row = {} if index is None else rows.get(index, {})
+        outputs = filled_in("outputs", spec.outputs, row)
+        parts = inputs(row) | {"the outputs' names": full_digest(sorted(outputs))}
+        if call and call.get("whole_calls"):
+            # A call is the same work, whether it runs in a pack or alone.
+            return parts | {"the arguments": full_digest(json.loads(row[ITEM]))}, outputs
+        return parts | ({} if index is None else {"the row": full_digest(row.get(ITEM) or row or index)}), outputs
+
+    def key(parts: Parts) -> str:
+        return full_digest(shared | parts)
+
+    indices: tuple[int | None, ...] = spec.array.indices if spec.array else (None,)
+    each = [own(index) for index in indices]
+    if spec.array is None:
+        return Work(shared | each[0][0], [Unit(key(each[0][0]), indices, spec.outputs)])
+    spread, owners = by_row(spec)
+    if spread.outputs.keys() <= owners.keys():
+        units = [Unit(key(parts), (index,), outputs) for index, (parts, outputs) in zip(indices, each, strict=True)]
+        return Work(shared | inputs({}), units)
+    whole = {"the elements": full_digest([indices, [parts for parts, _ in each]])}
+    return Work(shared | inputs({}) | whole, [Unit(key(whole), indices, spread.outputs)])

@@ -1,0 +1,75 @@
+"""Sites that enforce memory, by cgroups or by watching."""
+
+import uuid
+
+import pytest
+
+import gridjobs
+from gridjobs import Cause, JobSpec, Pack
+from tests.backends.slurm.routes import Routes, finish, until
+from tests.support.slurm import memory_lab, slurm_lab, using
+
+pytestmark = pytest.mark.slow
+WAYS = ["24-rest-root", "24-ssh-labuser", "24-commands-root"]
+
+
+@pytest.fixture(scope="module")
+def enforcing():
+    with memory_lab() as lab, Routes(lambda release: lab) as routes:
+        yield routes
+
+
+async def test_a_rank_that_passes_its_memory_is_the_jobs_cause(enforcing):
+    async def scenario(cluster, route):
+        status, _ = await finish(cluster, command=f'[ "$GRID_RANK" = 0 ] || {using(400)}', tasks=2, memory="100M")
+        assert (status.state, status.cause) == ("failed", Cause.OUT_OF_MEMORY)
+        assert (await finish(cluster, command="exit 1", tasks=2, memory="100M"))[0].cause is Cause.EXIT_CODE
+
+    await enforcing.each(scenario, WAYS)
+
+
+async def test_a_job_that_slurm_kills_for_what_it_has_seen_it_use():
+    async def scenario(cluster, route):
+        assert (await finish(cluster, command=using(150, seconds=60), memory="50M"))[0].cause is Cause.OUT_OF_MEMORY
+        assert (await finish(cluster, command="kill -9 $$", memory="50M"))[0].cause is Cause.SIGNAL
+
+    conf = "JobAcctGatherParams=OverMemoryKill\nJobAcctGatherFrequency=task=1"
+    with slurm_lab(SLURM_LAB_CONF=conf) as lab, Routes(lambda release: lab) as routes:
+        await routes.each(scenario, WAYS)
+
+
+async def test_in_a_pack_only_the_element_that_was_killed_runs_again_with_more(enforcing):
+    async def scenario(cluster, route):
+        line = f'echo "$GRID_ARRAY_INDEX" >>ran; [ "$GRID_ARRAY_INDEX" != 1 ] || {using(250)}'
+        spec = JobSpec(command=line, array=4, memory="100M")
+        outcome = await gridjobs.arun(spec, on=cluster, pack=Pack(size=4, slots=2), resubmit={"memory_factor": 4})
+        assert [item.cause for item in outcome.jobs[0].elements.values()] == [None, Cause.OUT_OF_MEMORY, None, None]
+        assert sorted((route.workdir / "ran").read_text().split()) == ["0", "1", "1", "2", "3"]
+
+    await enforcing.each(scenario, WAYS[:1])
+
+
+async def test_right_size_starts_from_the_accounting_history(enforcing):
+    async def scenario(cluster, route):
+        spec = JobSpec(name=uuid.uuid4().hex, command=using(100), memory="4G", time_limit="2h")
+        for handle in [await cluster.submit(spec) for _ in range(2)]:
+            await until(lambda handle=handle: measured(cluster, handle))
+        job = await route.show((await gridjobs.arun(spec, on=cluster, right_size={"min_runs": 2})).handle.id)
+        assert (job["MinMemoryNode"] in ("128M", "144M", "160M"), job["TimeLimit"]) == (True, "00:05:00")
+
+    async def measured(cluster, handle):
+        return (usage := (await cluster.wait(handle)).usage) and usage.peak_memory
+
+    await enforcing.each(scenario, WAYS[:2])
+
+
+async def test_the_cache_restores_a_file_and_sees_one_on_the_cluster(enforcing, tmp_path):
+    async def scenario(cluster, route):
+        home, reference = tmp_path / route.user, route.workdir / "it's a reference"
+        spec = JobSpec(command='cp "it\'s a reference" copy', outputs={"copy": str(home)})
+        for text, cached in (("one", False), ("one", True), ("two", False), ("one", True)):
+            reference.write_text(text)
+            outcome = await gridjobs.arun(spec, on=cluster, cache={"files": reference.name})
+            assert (outcome.cached, home.read_text()) == (cached, text)
+
+    await enforcing.each(scenario, WAYS[:2])
