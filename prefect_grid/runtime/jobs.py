@@ -21,8 +21,9 @@ async def see_through(
     call: Call, spec: JobSpec, on: ClustersOrBlocks, options: RunOptions, *, detach: bool = False
 ) -> Done:
     async with call.run(spec, on, options, detach=detach) as (task, hold):
+        progress, gate = hold.document.progress, call.scope.starting()
         driving = drive(
-            task, should_cancel=call.should_cancel, progress=hold.document.progress, reconnect=call.reconnect(on)
+            task, should_cancel=call.should_cancel, progress=progress, reconnect=call.reconnect(on), gate=gate
         )
         return await call.guarded(driving, hold)
 

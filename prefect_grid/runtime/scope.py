@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import weakref
@@ -26,6 +27,8 @@ from prefect_grid.server.api import Server
 from prefect_grid.server.records import TASK, Document
 
 _scopes: dict[UUID, Scope] = {}
+_STARTING_AT_ONCE = 4
+_LONGEST_TURN_SECONDS = 3
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Scope:
         self.packs: dict[object, Any] = {}
         self.holds: dict[str, Hold] = {}
         self._turn = asyncio.Lock()
+        self._starting = asyncio.Semaphore(_STARTING_AT_ONCE)
 
     @staticmethod
     def of(caller: Caller) -> Scope:
@@ -81,6 +85,21 @@ class Scope:
             caller.logger.warning(
                 "Ctrl-C: cancelling the jobs of this run's tasks. Another press may leave them running"
             )
+
+    @contextlib.asynccontextmanager
+    async def starting(self) -> AsyncIterator[None]:
+        """Let a map's tasks submit a few at a time. All at once, each would wait at every step for all the others.
+
+        One that is slow, as with large inputs, goes on without holding up the rest.
+        """
+        await self._starting.acquire()
+        release = functools.cache(self._starting.release)
+        timer = asyncio.get_running_loop().call_later(_LONGEST_TURN_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()
 
     async def until_idle(self) -> None:
         for hold in list(self.holds.values()):

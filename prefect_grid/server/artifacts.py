@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import html
 import re
 import time
@@ -59,6 +60,7 @@ class ArtifactReporter(Reporter):
         self._last: dict[str, tuple[object, float]] = {}
         self._latest: dict[str, tuple[str, JobStatus]] = {}
         self._stale: set[str] = set()
+        self._is_in_line = False
         self._showing: asyncio.Task[None] | None = None
 
     async def changed(self, cluster: str, status: JobStatus) -> None:
@@ -68,7 +70,7 @@ class ArtifactReporter(Reporter):
         self._latest[job] = cluster, status
         self._stale.add(job)
         if self._showing is None or self._showing.done():
-            self._showing = spawn(self._show_stale())
+            self._showing = spawn(self._show_stale(self._server.leisure))
 
     async def show_cancelled(self) -> None:
         """Mark the live jobs, which have been told to stop and will not be watched doing so."""
@@ -77,15 +79,21 @@ class ArtifactReporter(Reporter):
                 await self.changed(cluster, replace(status, state=JobState.CANCELLED, reason="along with its task"))
 
     async def flush(self, timeout: float | None = None) -> None:
+        if self._showing is not None and self._is_in_line:
+            # The task's end must not wait behind the news of all the others.
+            self._showing.cancel()
+            self._showing = spawn(self._show_stale(contextlib.nullcontext()))
         if self._showing is not None:
             try:
                 await asyncio.wait([self._showing], timeout=timeout)
             finally:
                 self._showing.cancel()
 
-    async def _show_stale(self) -> None:
+    async def _show_stale(self, turn: contextlib.AbstractAsyncContextManager[None]) -> None:
         while self._stale:
-            async with self._server.leisure:
+            self._is_in_line = True
+            async with turn:
+                self._is_in_line = False
                 job = self._stale.pop()
                 cluster, status = self._latest[job]
                 try:

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from datetime import timedelta
 
+import psutil
 import pytest
 
 import gridjobs
@@ -15,6 +16,7 @@ from gridjobs import Cause, InvalidSpec, JobFailed, JobSpec, Pack, Rejected, Uns
 from gridjobs.client.packs import layout
 from gridjobs.client.targets import client_of
 from gridjobs.concurrency import block_on
+from gridjobs.launch.script import job_script
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
@@ -24,7 +26,7 @@ from tests.support.common import eventually
 
 pytestmark = pytest.mark.slow
 NOTE = 'echo "$GRID_ARRAY_INDEX" >>ran'
-KILL_THE_JOB = "kill -9 0"
+KILL_THE_JOB = "kill -s KILL -- -$(($(ps -o pgid= $PPID))); sleep 60"
 
 
 def ran(folder):
@@ -177,7 +179,40 @@ def test_each_row_has_its_own_files_and_a_failed_ones_are_not_owed(run, tmp_path
         run('[ "$s" != b ] && tr a-z A-Z <$s.in >$s.out', rows, 2, {"allow_failures": 1}, **files).state == "succeeded"
     )
     assert {path.stem: path.read_text() for path in home.glob("*.out")} == {"a": "A", "c": "C"}
-    assert run("true", rows[1:2], 2, **files).cause is Cause.STAGING
+    for pack in (None, 2):
+        (home / "a.out").unlink()
+        outcome = run('rm -f $s.out; [ "$s" = b ] || touch $s.out', rows, pack, **files)
+        assert (outcome.cause, outcome.failed_indices, (home / "a.out").exists()) == (Cause.STAGING, (1,), True)
+
+
+def test_an_element_that_kills_its_process_group_harms_no_other(run):
+    line = """[ $GRID_ARRAY_INDEX = 1 ] && { sleep 60 & trap 'trap "" TERM; kill 0' EXIT; }
+        [ $GRID_ARRAY_INDEX = 2 ] && kill -9 0; sleep 0.5; echo 1 >"$GRID_RESULT" """
+    outcome = run(line, 4, Pack(size=4, slots=2))
+    assert (outcome.result, outcome.failed_indices, outcome.cause) == ([1, 1, None, 1], (2,), Cause.SIGNAL)
+
+
+def test_no_element_outlives_a_kill_of_the_jobs_process_group(tmp_path):
+    client = client_of(gridjobs.connect(f"local://{tmp_path}"))
+    (job,) = client.drafts(JobSpec(command="echo $$ >pid; exec sleep 600", array=1), layout.Layout(1))
+    with subprocess.Popen(
+        ["sh", "-c", job_script(job)], cwd=tmp_path, env={"TMPDIR": tmp_path}, start_new_session=True
+    ) as script:
+        pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+        eventually(lambda: any(path.read_text() for path in tmp_path.glob("grid.*/at0")))
+        os.killpg(script.pid, signal.SIGKILL)
+    eventually(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_suspended_element_has_not_ended(cluster, tmp_path):
+    spec = JobSpec(command="touch begun; until [ -e go ]; do sleep 0.1; done", array=2)
+    handle = block_on(Run(spec, {"": client_of(cluster)}, RunOptions(pack=2), detach=True).advance()).outcome.handle
+    eventually((tmp_path / "begun").exists)
+    cluster.suspend(handle)
+    cluster.wait(handle, until="suspended")
+    cluster.resume(handle)
+    (tmp_path / "go").touch()
+    assert cluster.wait(handle).reason == "2 succeeded"
 
 
 def test_a_signal_to_the_job_reaches_the_element_and_harms_no_slot(cluster, tmp_path):
@@ -186,8 +221,8 @@ def test_a_signal_to_the_job_reaches_the_element_and_harms_no_slot(cluster, tmp_
         JobSpec(command=line, array=3, time_limit="5m"), {"": client_of(cluster)}, RunOptions(pack=3), detach=True
     )
     handle = block_on(task.advance()).outcome.handle
-    pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
-    os.killpg(os.getpgid(pid), signal.SIGUSR1)
+    eventually((tmp_path / "pid").exists)
+    cluster.signal(handle, "USR1")
     assert cluster.wait(handle).reason == "3 succeeded"
 
 

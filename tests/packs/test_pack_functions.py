@@ -82,13 +82,25 @@ def test_values_and_arguments_of_any_size_and_the_executors_own_pack(cluster):
     assert len(cluster.jobs()) == 3
 
 
-def test_a_call_whose_output_is_missing_is_no_success(cluster, tmp_path):
+def test_a_call_whose_output_is_missing_fails_alone(cluster, tmp_path):
     def write(name):
         if name != "b":
             open(f"{name}.out", "w").close()
+        return name
 
-    with (
-        gridjobs.Executor(cluster, outputs=[f"{tmp_path}/home/{{name}}.out"]) as pool,
-        pytest.raises(JobFailed, match="b.out"),
-    ):
-        list(pool.map(write, "abc", chunksize=3))
+    with gridjobs.Executor(cluster, outputs=[f"{tmp_path}/home/{{name}}.out"]) as pool:
+        values = pool.map(write, "abc", chunksize=3)
+        assert next(values) == "a"
+        with pytest.raises(JobFailed, match=r"Element 1 .*b\.out"):
+            next(values)
+
+
+def test_a_call_that_closes_its_output_leaves_the_next_able_to_print(cluster):
+    def call(item):
+        import sys
+
+        print(item)
+        sys.stdout.close()
+
+    outcome = gridjobs.run(function_spec(call, items=range(2)), on=cluster, pack=2)
+    assert list(cluster.logs(outcome.handle)) == ["[0] 0", "[1] 1"]

@@ -96,7 +96,9 @@ grid_scribe() {{
   done
 }}"""
 
-# When the whole job is told to end, an element may die a moment before its slot. That is not the element's failure.
+# Each element has a process group of its own, for its `kill 0`. Job control is on only for the fork, or a suspended
+# element would pass for ended. When the whole job is told to end, an element may die a moment before its slot hears of
+# it. That is not the element's failure.
 _SLOT = f"""\
 grid_prepare() {{
   rm -rf "$GRID_TMP"; mkdir "$GRID_TMP" && ln "$grid_pack/lock" "$GRID_TMP/.lock" || exit
@@ -114,19 +116,24 @@ grid_send() (
   printf '\\n%s\\n%s' "${{grid_sign}}r$grid_size" "$grid_body"; exec rm -f "$GRID_RESULT"
 )
 grid_slot() {{
-  trap : USR1 USR2; GRID_TMP=$grid_pack/slot$1; GRID_RESULT=$GRID_TMP/result.json; grid_prepare; grid_cards "$1"
-  while read -r grid_token <&7; read -r GRID_ARRAY_INDEX grid_row <&8; do
+  trap grid_woken=1 USR1 USR2; trap 'grid_woken=1 grid_stop=1' HUP INT TERM
+  GRID_TMP=$grid_pack/slot$1; GRID_RESULT=$GRID_TMP/result.json; grid_prepare; grid_cards "$1"
+  while read -r grid_token <&7; read -r GRID_ARRAY_INDEX grid_row <&8 && [ -z "$grid_stop" ]; do
     printf '\\n%s\\n' "${{grid_sign}}b$GRID_ARRAY_INDEX"; echo >&7
-    {{ (grid_element "$1") 2>&1 7>&- 8<&-; grid_code=$?; }} 2>"$grid_pack/note$1"
+    set -m 2>/dev/null
+    {{ grid_element 2>&1 7>&- 8<&- & set +m; echo $! 1<>"$grid_pack/pid$1"
+      while grid_woken=; wait $!; grid_code=$?; [ -n "$grid_woken" ] && [ "$grid_code" -gt 128 ]; do :; done
+    }} 2>"$grid_pack/note$1"
     if [ -e "$GRID_TMP/.late" ]; then grid_code=late
     elif [ "$grid_code" -gt 128 ]; then
       case $grid_code in 129 | 130 | 137 | 143) sleep 1 ;; esac
       [ ! -s "$grid_pack/note$1" ] || grid_code=-$((grid_code - 128))
     fi
+    [ -z "$grid_stop" ] || break
     [ ! -f "$GRID_RESULT" ] || grid_send
     printf '\\n%s\\n' "${{grid_sign}}e$grid_code"; grid_tidy
   done
-  echo >&7; printf '\\n%s\\n' "${{grid_sign}}q"
+  echo >&7; [ -n "$grid_stop" ] || printf '\\n%s\\n' "${{grid_sign}}q"
 }}
 grid_lane() {{
   trap : HUP INT TERM USR1 USR2; exec <&4 >&3 3>&- 4<&-
@@ -134,20 +141,24 @@ grid_lane() {{
 }}"""
 
 # It counts in pauses of a second, so time in which the job is suspended is nobody's. Once the job has less time left
-# than the longest element has taken, it empties the queue.
+# than the longest element has taken, it empties the queue. It outlives a kill of the job's process group, and then
+# kills the elements' groups.
 _WATCH = f"""\
+grid_kill() {{ kill -s "$1" -- "-$grid_pid" || kill -s "$1" $(grid_tree "$grid_pid"); }}
 grid_watch() {{
-  trap '' USR1 USR2; grid_longest=0
-  while sleep 1; do
+  trap '' HUP INT TERM USR1 USR2; grid_longest=0; grid_alive=1
+  while [ -n "$grid_alive" ] && sleep 1; do
+    kill -0 $$ || grid_alive=
     for grid_n in $grid_slots; do
       read -r grid_at <"$grid_pack/at$grid_n" || continue
       eval "grid_last=\\$grid_last$grid_n; grid_age=\\$grid_age$grid_n"
       if [ -n "$grid_at" ] && [ "$grid_at" = "$grid_last" ]; then grid_age=$((grid_age + 1)); else grid_age=0; fi
       eval "grid_last$grid_n=\\$grid_at; grid_age$grid_n=\\$grid_age"
       [ "$grid_age" -lt "$grid_longest" ] || grid_longest=$((grid_age + 1))
-      [ -n "$grid_limit" ] && [ "$grid_age" -ge "$grid_limit" ] && read -r grid_pid <"$grid_pack/pid$grid_n" || continue
-      if [ "$grid_age" = "$grid_limit" ]; then true >"$grid_pack/slot$grid_n/.late"; kill $(grid_tree "$grid_pid")
-      elif [ "$grid_age" -ge $((grid_limit + {_KILL_AFTER})) ]; then kill -9 $(grid_tree "$grid_pid"); fi
+      [ -n "$grid_at" ] && read -r grid_pid <"$grid_pack/pid$grid_n" || continue
+      if [ -z "$grid_alive" ]; then grid_kill KILL
+      elif [ "$grid_age" = "$grid_limit" ]; then true >"$grid_pack/slot$grid_n/.late"; grid_kill TERM
+      elif [ -n "$grid_limit" ] && [ "$grid_age" -ge $((grid_limit + {_KILL_AFTER})) ]; then grid_kill KILL; fi
     done
     if [ -n "$grid_until" ] && [ "$grid_longest" != 0 ] &&
       [ $(($(date +%s) + grid_longest + grid_longest / 4 + 5)) -gt "$grid_until" ]; then
@@ -168,7 +179,7 @@ for grid_name in HUP INT TERM; do trap "grid_stop=$grid_name" "$grid_name"; done
 printf '\\n%s\\n' "$grid_event] start\""""
 
 _CLOSE = f"""\
-[ -z "$grid_watched" ] || kill "$grid_watcher" 2>/dev/null
+{{ kill -s KILL -- "-$grid_watcher" || kill -s KILL "$grid_watcher"; wait "$grid_watcher"; }} 2>/dev/null
 set -- $grid_slots; grid_left=$#; grid_begun=0; grid_results=0; IFS= read -r grid_failed <"$grid_pack/failed"
 while read -r grid_one grid_two; do
   grid_left=$((grid_left - 1)); grid_begun=$((grid_begun + grid_one)); grid_results=$((grid_results + grid_two))
@@ -196,20 +207,20 @@ def runner_lines(
 ) -> Iterator[str]:
     """Return shell that runs the lines of `element` for each line of `$GRID_TMP/rows`. It needs `grid_tree`.
 
-    `variables` are set for each element. `until` is an expression for the second at which the job is ended, if known.
+    `variables` are set for each element, unless they expand to nothing.
+    `until` is an expression for the second at which the job is ended, if known.
     """
     limit = math.ceil(pack.time_limit.total_seconds()) if pack.time_limit else ""
     yield f"grid_event={quote(event_prefix(token))}; grid_slots='{' '.join(map(str, range(pack.slots)))}'"
-    yield f'grid_limit={limit}; grid_until="{until}"; grid_watched=$grid_limit$grid_until'
+    yield f'grid_limit={limit}; grid_until="{until}"'
     yield "grid_element() {"
-    if limit:
-        yield """echo "${BASHPID:-$(exec sh -c 'echo $PPID')}" 1<>"$grid_pack/pid$1\""""
-    yield from (f'export {name}="{value}"' for name, value in variables.items())
+    for name, value in variables.items():
+        yield f'export {name}="{value}"' + f'; [ -n "${name}" ] || unset {name}'
     if pack.item:
         follow = " ".join(name for name, value in variables.items() if value == "$GRID_ARRAY_INDEX")
         yield f'export {pack.item}="${{grid_row#* }}" GRID_PACK="$grid_sign GRID_ARRAY_INDEX {follow}"'
-    yield from ("set --", *element, "}", *_card_lines(pack), _SCRIBE, _SLOT, _WATCH, _OPEN)
-    yield '[ -z "$grid_watched" ] || { grid_watch >/dev/null 2>&1 3>&- 4<&- & grid_watcher=$!; }'
+    yield from (*element, "}", *_card_lines(pack), _SCRIBE, _SLOT, _WATCH, _OPEN)
+    yield "set -m 2>/dev/null; grid_watch >/dev/null 2>&1 3>&- 4<&- & grid_watcher=$!; set +m"
     # A pipeline runs them side by side. In the background, the elements would be deaf to SIGINT.
     yield " | ".join([*(f"grid_lane {slot}" for slot in range(pack.slots)), "true"])
     yield _CLOSE

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from gridjobs.client import closings, output
-from gridjobs.client.packs.layout import locate
-from gridjobs.client.sharing import holds
-from gridjobs.concurrency import each, first_of
-from gridjobs.lifecycle import outputs, retry, sizing, verdict
-from gridjobs.lifecycle.caching import Keeper
+from gridjobs.lifecycle import retry, sizing, verdict
 from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.starting import next_cluster
 from gridjobs.lifecycle.task import Task
 from gridjobs.lifecycle.wording import happened, usage_summary
-from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, format_indices, token_of
+from gridjobs.model import ElementStatus, JobState, JobStatus, format_indices
 from gridjobs.model.errors import AuthError, GridError, Unavailable
 
 _RETRY_SECONDS = 30
-_RELEASE_SECONDS = 15
 _MOST_RESENDS = 3
 
 
@@ -51,109 +45,6 @@ async def collect(task: Task, job: JobEntry, reporter: Reporter, any_spec: bool)
     say(f"Job {job.status.handle.id} {happened(job.status)}" + (f" ({usage})" if usage else ""))
     await reporter.tell(job.cluster, job.status)
     await sizing.learn(task, job, reporter)
-
-
-def _errand(
-    task: Task, record: Record, job: JobEntry, keeper: Keeper | None, *, failed_too: bool = False
-) -> outputs.Errand:
-    """An output that is named after a row is its element's, and is owed only if that has succeeded."""
-    assert job.status is not None
-    ending, jobs, latest = record.ending_of(job), record.current, verdict.units(record, job.replica)
-    makers, restored = {}, set()
-    for inside, index in ending.owners.items():
-        maker, item = latest.get(index, (job, job.status))
-        if maker.cached:
-            restored.add(inside)
-        elif item.state is JobState.SUCCEEDED and maker.status:
-            makers[inside] = *locate(maker.status.handle, index), item
-    owed = (inside for inside in ending.outputs if failed_too or inside in makers or inside not in ending.owners)
-    return outputs.Errand(
-        status=job.status,
-        outputs={inside: ending.outputs[inside] for inside in owed if inside not in restored},
-        makers=makers,
-        inputs=ending.inputs,
-        delivery=task.delivery(record),
-        since=min((other.sent_at for other in jobs if other.sent_at), default=now()).timestamp(),
-        own_folder=token_of(task.key(record, job.replica)),
-        alone=not any(other.replica for other in jobs),
-        is_retry=job.attempt > 1,
-        first=job.attempt == 1 or not task.is_piecewise,
-        keep=keeper.see if keeper else None,
-    )
-
-
-async def salvage(task: Task, record: Record, job: JobEntry, reporter: Reporter, keeper: Keeper | None) -> None:
-    """Copy what a replica that has failed has left: its succeeded elements' files, and on request all."""
-    assert job.status is not None
-    wanted = task.options.outputs_on_failure
-    states = {item.state for _, item in verdict.units(record, job.replica).values()}
-    if job.stop in ("cancelled", "decided") or job.cached or job.outputs_missing or not job.status.handle.refs:
-        return
-    if (wanted or JobState.SUCCEEDED in states) and task.cluster(job).backend.capabilities.has_files:
-        errand = replace(_errand(task, record, job, keeper, failed_too=wanted), salvaging=True, as_they_are=wanted)
-        try:
-            for warning in await outputs.fetch(task.cluster(job).session, errand) if errand.outputs else ():
-                reporter.warning(f"Of job {job.status.handle.id}, which has failed, {warning}")
-        except GridError as error:
-            reporter.warning(f"Not all outputs of job {job.status.handle.id}, which has failed, were copied: {error}")
-
-
-async def fetch_outputs(task: Task, record: Record, job: JobEntry, reporter: Reporter, keeper: Keeper | None) -> bool:
-    """Copy the outputs of a job that made its replica succeed. Return False if that must be tried again later."""
-    assert job.status is not None
-    ending, refs = record.ending_of(job), job.status.handle.refs
-    if not (refs and (ending.outputs or ending.inputs)):
-        return True
-    if job.cached:
-        # A retry has found the rest in the cache. What an earlier try's jobs have left is still to be fetched.
-        ran = [
-            other for other, item in verdict.units(record, job.replica).values() if not other.cached and other.handle
-        ]
-        is_done = not ran or await fetch_outputs(task, record, ran[-1], reporter, keeper)
-        job.not_before = ran[-1].not_before if ran else None
-        return is_done
-    try:
-        for warning in await outputs.fetch(task.cluster(job).session, _errand(task, record, job, keeper)):
-            reporter.warning(f"Job {refs[0].id} succeeded, but {warning}")
-            job.status = _warned(job.status, warning)
-    except (Unavailable, AuthError) as error:
-        reporter.warning(f"Waiting to copy the outputs of job {refs[0].id}: {error}")
-        job.not_before = now() + timedelta(seconds=max(_RETRY_SECONDS, error.retry_after or 0))
-        return False
-    except GridError as error:
-        failure: dict[str, Any] = {"state": JobState.FAILED, "cause": Cause.STAGING, "reason": str(error)}
-        elements = {index: replace(item, **failure) for index, item in (job.status.elements or {}).items()}
-        job.status, job.outputs_missing = replace(job.status, **failure, elements=elements or None), True
-        await reporter.tell(job.cluster, job.status)
-    return True
-
-
-def _warned(status: JobStatus, text: str) -> JobStatus:
-    if status.elements is None:
-        return status.warned(text)
-    items = status.elements.items()
-    return status.with_elements(
-        {i: item.warned(text) if item.state is JobState.SUCCEEDED else item for i, item in items}
-    )
-
-
-async def let_go(task: Task, record: Record) -> None:
-    """Give up the task's holds in shared folders. One that is left lapses by itself."""
-    owner = task.delivery(record).owner
-    own = {token_of(task.key(record, job.replica)) for job in record.current}
-    jobs = [job for job in record.jobs if job.ended and job.handle and job.handle.refs and job.cluster in task.clusters]
-    latest = {(job.cluster, job.ending): job for job in jobs}.values()
-
-    async def release(job: JobEntry) -> None:
-        assert job.handle is not None
-        session, ref = task.clusters[job.cluster].session, job.handle.refs[0]
-        with contextlib.suppress(GridError):
-            place = await session.once(lambda: session.backend.folder_of(ref))
-            if place and place[1].rpartition("/")[2] not in own:
-                await holds.release(*place, owner)
-
-    if held := [job for job in latest if record.ending_of(job).inputs or record.ending_of(job).outputs]:
-        await first_of(each(release, held), timeout=_RELEASE_SECONDS)
 
 
 def follow_up(task: Task, record: Record, job: JobEntry, latest: verdict.Units, reporter: Reporter) -> None:

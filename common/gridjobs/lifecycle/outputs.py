@@ -52,6 +52,14 @@ class Errand:
     keep: Callable[[str, str], Awaitable[None]] | None = None
 
 
+class NotCopied(Rejected):
+    """`problems` are by output. The others have been copied, and `warnings` are about those."""
+
+    def __init__(self, problems: Mapping[str, str], warnings: Sequence[str]) -> None:
+        super().__init__("\n".join(problems.values()))
+        self.problems, self.warnings = problems, warnings
+
+
 class _NotYet(Exception):
     pass
 
@@ -91,7 +99,7 @@ async def speak_for(outputs: dict[str, str], delivery: Delivery) -> None:
 
 
 async def fetch(session: Session, errand: Errand) -> list[str]:
-    """Return warnings. Outputs that can be copied are, before the rest are named in one `Rejected`."""
+    """Return warnings. Outputs that can be copied are, before the rest are named in one `NotCopied`."""
     status, backend = errand.status, session.backend
     spec, ref = JobSpec(outputs=errand.outputs), status.handle.refs[0]
     if (place := await session.call(lambda: backend.folder_of(ref))) is None:
@@ -141,7 +149,7 @@ class _Fetching:
     async def run(self) -> list[str]:
         status, lines = self.errand.status, await self._closings()
         deadline = closings.deadline_for(self.session, status.handle.refs[0], status)
-        problems = []
+        problems = {}
         for inside, outside in self.errand.outputs.items():
             own, doubts = lines, len(self.warnings)
             if maker := self.errand.makers.get(inside):
@@ -164,9 +172,9 @@ class _Fetching:
                     self.warnings.append(f"the output {inside!r} is copied as it was left, and may be partial or old")
                 await self._copy(inside, outside, stamp, deadline, doubts)
             except Rejected as error:
-                problems.append(staging.not_copied(inside, error))
+                problems[inside] = staging.not_copied(inside, error)
         if problems:
-            raise Rejected("\n".join(problems))
+            raise NotCopied(problems, self.warnings)
         return self.warnings
 
     async def _is_as_a_success_left_it(self, inside: str, stamp: Stamp | None, lines: Sequence[Closing]) -> bool:

@@ -10,7 +10,7 @@ from datetime import timedelta
 from gridjobs.client import arrays, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency import each
-from gridjobs.lifecycle import caching, chores, ending, large_values, starting, stopping, verdict, webhook
+from gridjobs.lifecycle import caching, chores, delivering, ending, large_values, starting, stopping, verdict, webhook
 from gridjobs.lifecycle.ledger import Ledger
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import VERSION, JobEntry, MemoryStore, Record, RecordStore, Turn, now
@@ -95,7 +95,7 @@ class Run:
             return self._detached(record)
         if record.open:
             return self._wait(record)
-        await ending.let_go(self._task, record)
+        await delivering.let_go(self._task, record)
         errors = [error for error in refusals if error]
         if errors and not any(job.handle or job.cached for job in record.current):
             if len({str(error) for error in errors}) == 1:
@@ -286,9 +286,9 @@ class Run:
         )
         if (replica := verdict.replica_of(record, job.replica, self._options)).succeeded:
             job.closed = False
-            job.closed = await ending.fetch_outputs(self._task, record, job, self.reporter, keeper)
+            job.closed = await delivering.fetch_outputs(self._task, record, job, self.reporter, keeper)
         if not replica.succeeded or (job.closed and replica.status.failed_indices and self._options.outputs_on_failure):
-            await ending.salvage(self._task, record, job, self.reporter, keeper)
+            await delivering.salvage(self._task, record, job, self.reporter, keeper)
         if keeper and job.closed:
             await keeper.keep()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -27,10 +28,12 @@ async def drive(
     should_cancel: Callable[[], Awaitable[bool]] | None = None,
     progress: Store | None = None,
     reconnect: Reconnect | None = None,
+    gate: contextlib.AbstractAsyncContextManager[None] | None = None,
 ) -> Done:
     """Advance and wait until the task is done.
 
     If this is cancelled, so are the jobs, unless `should_cancel` finds that only the waiter is going away.
+    The first step is made inside `gate`.
     """
     progress = progress or MemoryStore()
 
@@ -39,7 +42,8 @@ async def drive(
             await run.cancel()
 
     try:
-        step = await run.advance()
+        async with gate or contextlib.nullcontext():
+            step = await run.advance()
         while isinstance(step, Wait):
             step = await run.advance(await watch(step, run.clusters, run.reporter, progress, reconnect))
     except asyncio.CancelledError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gridjobs.client.packs.verdicts import LATE
 from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, Size, format_seconds
 
 _HAPPENED = {
@@ -53,6 +54,8 @@ def mend(item: ElementStatus) -> str:
         return "Its work may or may not be done; check what it should have written."
     if item.cause is Cause.EXIT_CODE:
         return _MEND_BY_CODE.get(item.exit_code or 0, "")
+    if item.reason == LATE:
+        return "Raise `time_limit`, or let `resubmit` raise it."
     return _MEND.get(item.cause or Cause.UNKNOWN, "")
 
 

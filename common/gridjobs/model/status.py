@@ -190,8 +190,10 @@ def _tally(elements: Mapping[int, ElementStatus], name_them: bool) -> str:
             which = f" (elements {format_indices(indices)})" if name_them and state is not JobState.SUCCEEDED else ""
             parts.append(f"{len(indices)} {state}{which}")
     tally = ", ".join(parts) or "the array is empty"
-    if name_them and (stuck := next((item for item in elements.values() if item.cause is Cause.NEVER_STARTED), None)):
-        tally += f"; {stuck.reason}" if stuck.reason else ""
+    stuck = [index for index, item in elements.items() if name_them and item.cause is Cause.NEVER_STARTED]
+    if stuck and (reason := elements[stuck[0]].reason):
+        are_all = len(stuck) == sum(item.state is JobState.FAILED for item in elements.values())
+        tally += f"; {reason}" if are_all else f"; elements {format_indices(stuck)}: {reason}"
     if name_them and (doubted := [index for index, item in elements.items() if item.warning]):
         return f"{tally}; {_WARNING}elements {format_indices(doubted)}: {elements[doubted[0]].warning}"
     return tally

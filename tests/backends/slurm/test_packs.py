@@ -36,6 +36,22 @@ async def test_an_existing_array_script_sees_what_it_would_alone(routes):
     await routes.each(scenario)
 
 
+@pytest.mark.parametrize("header", ["--mem=50M", "-c 2 --mem-per-cpu=50M --gres=gpu:1"])
+async def test_each_elements_srun_starts_one_task_beside_the_others(routes, header):
+    meet = "echo $SLURM_ARRAY_TASK_ID $CUDA_VISIBLE_DEVICES >>ran; until [ $(wc -l <ran) -ge 2 ]; do sleep 0.2; done"
+    spec = JobSpec(script=f"#!/bin/bash\n#SBATCH {header}\nsrun bash -c '{meet}'", array=2)
+
+    async def scenario(cluster, route):
+        await gridjobs.arun(spec, on=cluster, pack=Pack(size=2, slots=2))
+        indices, cards = zip(
+            *(line.partition(" ")[::2] for line in (route.workdir / "ran").read_text().splitlines()), strict=True
+        )
+        assert sorted(indices) == ["0", "1"]
+        assert [len(card) for card in set(cards)] == ([1, 1] if "gpu" in header else [0])
+
+    await routes.each(scenario, ["24-ssh-labuser", "22-commands-root"])
+
+
 async def test_a_pack_hands_on_what_the_partition_has_no_time_for(routes):
     async def scenario(cluster, route):
         partition = f"p{uuid.uuid4().hex[:8]}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -65,12 +66,20 @@ def stage_for(
 
 
 def _for_element(pack: Packed) -> dict[str, str]:
-    own = {"ID": "$GRID_ARRAY_INDEX", "COUNT": len(pack.whole), "MIN": pack.whole[0], "MAX": pack.whole[-1]}
-    cpus = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE") if pack.slots > 1 else ()
-    shares = dict.fromkeys(cpus, str(pack.cpus or 1))
-    if pack.slots > 1:
-        shares["SLURM_MEM_PER_NODE"] = f"${{SLURM_MEM_PER_NODE:+$((SLURM_MEM_PER_NODE / {pack.slots}))}}"
-    return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in own.items()} | shares
+    first, *rest = pack.whole
+    step = math.gcd(*(index - first for index in rest)) or 1
+    array = {"ID": "$GRID_ARRAY_INDEX", "COUNT": len(pack.whole), "MIN": first, "MAX": pack.whole[-1], "STEP": step}
+    own = {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in array.items()}
+    if pack.slots == 1:
+        return own
+    # With these, an element's `srun` starts one task, in its slot's share of the job.
+    cpus = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE")
+    own |= dict.fromkeys(cpus, str(pack.cpus or 1)) | dict.fromkeys(
+        ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_EXACT"), "1"
+    )
+    own |= dict.fromkeys(("SLURM_TRES_PER_TASK", "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK"), "")
+    own["SLURM_MEM_PER_NODE"] = f"${{SLURM_MEM_PER_NODE:+$((SLURM_MEM_PER_NODE / {pack.slots}))}}"
+    return own | ({"SLURM_GRES": f"gpu:{pack.gpus}"} if pack.gpus else {})
 
 
 def _srun(spec: JobSpec, options: Options, *, ranked: bool, pyxis: bool) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from gridjobs.model.errors import AuthError, GridError, Unavailable
 # Summing up a live array takes at most this share of the time, so that the cost grows only with its size.
 _SHARE = 0.03
 _AFTER_TROUBLE = 5.0
+_PATIENT_TRIES = 5
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -84,17 +87,17 @@ class PackReader:
         return pack.final
 
     async def _read_on(self, pack: _Pack, place: Place, job: ElementStatus, patience: float | None) -> None:
-        session, log, more = self._session, pack.log, True
+        session, read, more = self._session, pack.log, True
         while more:
             chunk = await session.call(
                 lambda: session.backend.read(place.ref, place.number, pack.cursor, ended=job.state.ended),
                 patience=patience,
             )
-            starts, pack.cursor, more = log.starts, chunk.cursor, chunk.more
-            log.feed(chunk.data)
-            pack.ended = pack.ended if log.starts == starts else {}
-            for index in log.ended.keys() - pack.ended.keys():
-                pack.ended[index] = verdicts.of_end(log.ended[index], log.begun[index], job)
+            starts, pack.cursor, more = read.starts, chunk.cursor, chunk.more
+            read.feed(chunk.data)
+            pack.ended = pack.ended if read.starts == starts else {}
+            for index in read.ended.keys() - pack.ended.keys():
+                pack.ended[index] = verdicts.of_end(read.ended[index], read.begun[index], job)
             await asyncio.sleep(0)
 
     async def _to_its_end(self, pack: _Pack, place: Place, job: ElementStatus, patience: float | None) -> ElementStatus:
@@ -107,6 +110,10 @@ class PackReader:
             job = closings.judged(session, job, await closings.arrival_of(session, ref, place.number, job, patience))
         while True:
             await self._read_on(pack, place, job, patience)
+            if was_killed and tries == _PATIENT_TRIES:
+                log.warning(
+                    "Job %s was killed. Waiting for lost_after, as its log may yet tell of more elements", ref.id
+                )
             is_awaited = pack.log.summary is None and (was_killed or job.state is JobState.SUCCEEDED)
             if not (is_awaited and await closings.pause_until(deadline, tries := tries + 1)):
                 return job

@@ -16,6 +16,7 @@ from gridjobs.model import Cause, ElementStatus, JobState, Usage
 OUT_OF_TIME = "its pack's job had no time left for it"
 UNREACHED = "its pack's job ended before reaching it"
 UNBEGUN = "its pack's job ended before any element"
+LATE = "the element ran past its time limit"
 _UNTOLD = "the lines of its pack's output that tell of it are missing"
 _HINT = "; where a cluster keeps only the end of a job's output, use smaller packs"
 _SIGNALS = {member.value: member.name for member in signal.Signals}
@@ -28,7 +29,7 @@ def _moment(seconds: float | None) -> datetime | None:
 
 def _by_code(code: str) -> dict[str, Any]:
     if code == "late":
-        return {"state": JobState.FAILED, "cause": Cause.TIME_LIMIT, "reason": "the element ran past its time limit"}
+        return {"state": JobState.FAILED, "cause": Cause.TIME_LIMIT, "reason": LATE}
     if (number := int(code)) < 0:
         reason = f"killed by {_SIGNALS.get(-number, f'signal {-number}')}"
         return {"state": JobState.FAILED, "cause": Cause.SIGNAL, "exit_code": 128 - number, "reason": reason}

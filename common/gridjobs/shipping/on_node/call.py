@@ -303,7 +303,8 @@ def _result(call: dict[str, Any], start: str, item: str) -> dict[str, Any]:
         while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
-        sys.stdout.flush()
+        with contextlib.suppress(ValueError):
+            sys.stdout.flush()
         sys.stderr.write(text)
         result: dict[str, Any] = {"traceback": text[-8000:]}
         with contextlib.suppress(Exception):

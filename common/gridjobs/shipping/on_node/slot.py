@@ -42,9 +42,11 @@ def serve(result_of: Callable[[str], dict[str, Any]], item: str) -> None:
     me = os.getpid()
     while True:
         result = result_of(item)
-        for stream in (sys.stdout, sys.stderr):
+        for number, name in ((1, "stdout"), (2, "stderr")):
             with contextlib.suppress(Exception):
-                stream.flush()
+                if getattr(sys, name).closed:
+                    setattr(sys, name, open(number, "w", buffering=1, closefd=False))  # noqa: SIM115
+                getattr(sys, name).flush()
         # A child that the function has forked may come by here too.
         if os.getpid() != me or os.path.exists(f"{folder}/.late"):
             return
