@@ -21,7 +21,9 @@ def enforcing():
 
 async def test_a_rank_that_passes_its_memory_is_the_jobs_cause(enforcing):
     async def scenario(cluster, route):
-        status, _ = await finish(cluster, command=f'[ "$GRID_RANK" = 0 ] || {using(400)}', tasks=2, memory="100M")
+        status, _ = await finish(
+            cluster, command=f'[ "$GRID_RANK" != 0 ] || exec sleep 100; {using(400)}', tasks=2, memory="100M"
+        )
         assert (status.state, status.cause) == ("failed", Cause.OUT_OF_MEMORY)
         assert (await finish(cluster, command="exit 1", tasks=2, memory="100M"))[0].cause is Cause.EXIT_CODE
 
