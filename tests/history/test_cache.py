@@ -94,10 +94,10 @@ def test_the_same_command_in_another_folder_is_other_work(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("pack", [None, 2])
-def test_only_the_failed_the_new_and_the_changed_elements_run(run, noted, log, pack):
+def test_only_the_failed_the_new_and_the_changed_elements_run(run, noted, log, tmp_path, pack):
     for name in "abcd":
         write(f"in/{name}", name)
-    line = f'{noted.line}; tr a-z A-Z <"$s" >"$s.out"; echo "\\"$s\\"" >"$GRID_RESULT"; [ "$(cat "$s")" != b ]'
+    line = f'echo "$s" >>{tmp_path}/ran; tr a-z A-Z <$s >$s.out; echo "\\"$s\\"" >"$GRID_RESULT"; [ $(cat $s) != b ]'
 
     def sheet(names):
         spec = JobSpec(command=line, array=[{"s": s} for s in names], inputs=["in/{s}"], outputs=["out/{s}.out"])
@@ -118,6 +118,31 @@ def test_an_element_without_a_row_is_known_by_its_index(run, noted):
     spec = JobSpec(command=f'{noted.line}; echo "$GRID_ARRAY_INDEX" >"$GRID_RESULT"', array=[0, 2])
     run(spec, cache=True, pack=2), noted()
     assert (run(spec.replace(array=4), cache=True).result, noted()) == ([0, 1, 2, 3], ["1", "3"])
+
+
+def test_equal_rows_are_replicates(run):
+    spec = JobSpec(command='echo $$ >"$GRID_RESULT"', array=[{"rate": "1"}] * 3)
+    first, again = run(spec, cache=True), run(spec, cache=True)
+    assert (len(set(first.result)), again.result, again.cached) == (3, first.result, True)
+
+
+@pytest.mark.parametrize("where", ["command", "code", "inputs", "script_path"])
+def test_the_index_counts_beside_the_row_if_the_program_reads_it(run, tmp_path, where):
+    write("code/job.sh", line := 'echo "$GRID_ARRAY_INDEX" >"$GRID_RESULT"')
+    fields = {
+        "command": {"command": line},
+        "code": {"command": "sh job.sh", "code": "code"},
+        "inputs": {"command": "sh job.sh", "inputs": ["code/job.sh"]},
+        "script_path": {"script_path": f"{tmp_path}/code/job.sh"},
+    }[where]
+    for names in ("ab", "cab"):
+        assert run(JobSpec(**fields, array=[{"s": s} for s in names]), cache=True).result == list(range(len(names)))
+
+
+def test_a_hit_leaves_no_other_jobs_output_in_a_shared_folder(run, tmp_path):
+    for value, cached in (("1", False), ("1", True), ("2", False), ("1", False)):
+        spec = JobSpec(command=f"echo {value} >'mid way'", outputs=["home/mid way"], workdir=f"{tmp_path}/shared")
+        assert (run(spec, cache=True).cached, Path("shared/mid way").read_text()) == (cached, f"{value}\n")
 
 
 def test_an_array_with_an_output_of_its_own_is_cached_whole_also_over_a_retry(run, noted, store, tmp_path):
@@ -145,6 +170,8 @@ def test_outputs_are_checked_and_restored_or_made_again(run, noted, log):
         "sub/tool",
     ]
     assert (Path("out/file").read_text(), os.access("out/dir/sub/tool", os.X_OK)) == ("f\n", True)
+    os.chmod("out/dir/sub/tool", 0o644)
+    assert (run(spec, cache=True).cached, os.access("out/dir/sub/tool", os.X_OK)) == (True, True)
     assert run(spec.replace(outputs={"file": "elsewhere", "dir": "out/dir"}), cache=True).cached
     for path in Path("store/v1/files").glob("*/*"):
         path.write_text("y\n")

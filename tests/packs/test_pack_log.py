@@ -81,6 +81,13 @@ def test_memory_is_blamed_on_the_element_that_was_killed():
     assert [index for index, item in items.items() if item.cause is Cause.OUT_OF_MEMORY] == [8]
 
 
+def test_a_memory_kill_that_no_end_explains_leaves_no_success():
+    hidden = [line.replace(b"- -9", b"- 0") for line in LINES]
+    second = [*LINES, b"slurmstepd-lab1: error: Detected 2 oom_kill events in StepId=41.batch.\n"]
+    for lines in (hidden, second):
+        assert {item.cause for item in judge(lines, failed(Cause.OUT_OF_MEMORY)).values()} == {Cause.OUT_OF_MEMORY}
+
+
 def test_a_lost_job_may_yet_run_the_rest():
     items = judge(upto("/2] end 11"), ElementStatus(state=JobState.LOST))
     assert [item.state for item in items.values()] == ["succeeded", *["lost"] * 4]

@@ -150,3 +150,19 @@ def test_the_store_keeps_its_names(tmp_path):
         "environment": stored.environment_name(packages.environment_of((pin,), platform)),
         "platform": stored.platform_name("place"),
     }
+
+
+async def test_a_folder_that_states_its_needs_is_built_here_and_an_edit_in_it_is_new_work(connect, index, tmp_path):
+    project = (
+        '[project]\nname="own"\nversion="1.0"\n[build-system]\nrequires=[]\nbuild-backend="build"\nbackend-path=["."]'
+    )
+    build = "import shutil\ndef build_wheel(to, *_):\n    shutil.copy(NAME, to)\n    return NAME\n"
+    build += "NAME = 'own-1.0-py3-none-any.whl'"
+    folder = write(tmp_path / "own", {"pyproject.toml": project, "build.py": build})
+    spec = JobSpec(command="python -c 'import own; print(own.N)' >$GRID_RESULT", requirements=[str(folder)])
+    async with connect() as cluster:
+        for number, cached in ((1, False), (None, True), (2, False)):
+            if number:
+                wheel(folder, "own", "1.0", body=f"N = {number}")
+            outcome = await gridjobs.arun(spec, on=cluster, cache=True)
+            assert (outcome.result, outcome.cached) == (number or 1, cached)

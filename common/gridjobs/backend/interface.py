@@ -84,12 +84,11 @@ class Shipment:
 class Packed:
     """The user's `elements` that one native job runs, `size` in each of its own and `slots` at a time.
 
-    `whole`: the indices in all parts of the array. `time_limit`, `cpus` and `gpus` are those of one element.
+    `time_limit`, `cpus` and `gpus` are those of one element.
     `item`: for a function, the column with its argument. One interpreter then takes element after element.
     """
 
     elements: Array
-    whole: Sequence[int]
     size: int
     slots: int
     time_limit: timedelta | None
@@ -116,6 +115,7 @@ class Submission:
     `owners`: the element of each input and output that is named after its row.
     `origin`: one word that says whose job it is. `job_script` holds it; put it also where the cluster's tools show it.
     `pack`: if set, `spec` asks for whole packs and its array counts those. The cluster must not run one twice.
+    `whole`: the indices of the user's array, of which this job may run only some.
     """
 
     spec: JobSpec
@@ -136,6 +136,7 @@ class Submission:
     owners: Mapping[str, int] = field(default_factory=dict)
     origin: str = ""
     pack: Packed | None = None
+    whole: Sequence[int] = ()
 
     def is_known_by(self, fingerprint: str) -> bool:
         return fingerprint in (self.fingerprint, self.former_fingerprint)

@@ -65,7 +65,7 @@ def _table(rows: list[dict[str, Any]]) -> Table:
 
 
 def _bars(rows: list[dict[str, Any]]) -> Iterator[tuple[str | Text, ...]]:
-    for row, what in ((row, what) for row in rows for what in _FIELDS if row[what]["used"]):
+    for row, what in ((row, what) for row in rows for what in _FIELDS if row[what]["used"] and row[what]["asked"]):
         asked, used, enough = (row[what][stage] or 0 for stage in _STAGES)
         full, half, whole = (round(_BAR * amount / max(asked, used, enough)) for amount in (used, enough, asked))
         full = max(full, 1)

@@ -9,7 +9,7 @@ import shlex
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from gridjobs.backend.settings import PLATFORM
 from gridjobs.client.session import Session
@@ -47,6 +47,8 @@ class Readiness(BaseModel):
     turn: int = 0
     probed: bool = False
     built: bool = False
+    # For the cache: what the code with this digest names of an array.
+    code_reads: dict[str, list[str]] = Field(default={})
 
     def heed(self, chore: Chore, status: JobStatus, asked_at: datetime, lines: list[str]) -> None:
         """Learn from a chore's end. Tasks share chores, so it may have ended long ago, or been cancelled by another."""

@@ -46,6 +46,7 @@ class Order:
     `in_flight`: filled, as the submit goes, with the tokens under which a job may exist; for one who cancels it.
     `found`: filled with the ids of the jobs that were there before. `longest`: the most time that a pack may ask for.
     `lowered`: fields to ask for in place of the spec's. The job is still known by the spec.
+    `whole`: the indices of the user's array, if `spec` has only some.
     """
 
     spec: JobSpec
@@ -65,6 +66,7 @@ class Order:
     origin: str = ""
     shipment: Shipment = field(default_factory=Shipment)
     pack: layout.Layout | None = None
+    whole: Sequence[int] = ()
     longest: timedelta | None = None
     lowered: Mapping[str, Any] = field(default_factory=dict)
     in_flight: set[str] = field(default_factory=set, compare=False)
@@ -169,6 +171,7 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
             owners=owners,
             origin=order.origin,
             pack=pack,
+            whole=order.whole or (spec.array.indices if spec.array else ()),
         )
         for number, (part, owners, pack) in enumerate(parts)
     ]

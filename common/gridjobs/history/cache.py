@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import json
 import os
+import stat
 import tempfile
 from collections.abc import Mapping
 from datetime import datetime
@@ -23,8 +24,13 @@ from gridjobs.history.work import Parts
 from gridjobs.model import JobHandle, digest
 from gridjobs.model.errors import InvalidSpec, Rejected
 from gridjobs.shipping.store import Store
-from gridjobs.transport.hosts import LocalHost, staging
+from gridjobs.transport.hosts import Host, LocalHost, staging
 from gridjobs.transport.hosts.base import CHUNK
+
+_CHECK = 'cd "$1" && $(command -v sha256sum || echo shasum -a 256) -c - >/dev/null'
+_CHECK_SECONDS = 3600
+# What a job has in another form than an array, which is no change of the user's.
+_BY_FORM = frozenset({"the outputs' names", "the arguments", "the elements"})
 
 
 class File(NamedTuple):
@@ -95,7 +101,10 @@ async def changes_since_last_run(store: Store, name: str, parts: Parts) -> list[
     known: Parts | None = json.loads(before)["parts"] if before else None
     if known != parts:
         await store.put(_last_run_name(name), _sealed(json.dumps({"version": 1, "parts": parts}).encode()))
-    return None if known is None else [part for part in parts | known if parts.get(part) != known.get(part)]
+    if known is None or ("the program" in known) != ("the program" in parts):
+        return None
+    comparable = (part for part in parts | known if part not in _BY_FORM or (part in parts and part in known))
+    return [part for part in comparable if parts.get(part) != known.get(part)]
 
 
 def _manifest_of(top: str) -> Manifest:
@@ -121,11 +130,24 @@ async def keep_output(store: Store, copy: str, most: int) -> Manifest:
     return manifest
 
 
+async def is_in_place(host: Host, folder: str, entry: Entry) -> bool:
+    """Say whether a shared folder still has the job's outputs, on which other jobs there may build."""
+    files = (
+        (staging.join(inside, path), file) for inside, tree in entry.outputs.items() for path, file in tree.items()
+    )
+    if not (listed := "".join(f"{file.sha256}  ./{path}\n" for path, file in files if file)):
+        return True
+    words = ["/bin/sh", "-c", _CHECK, "sh", await host.absolute(folder)]
+    return not (await host.run(words, stdin=os.fsencode(listed), timeout=_CHECK_SECONDS)).code
+
+
 def _differing(manifest: Manifest, top: str) -> Manifest:
     def is_there(path: str, file: File | None) -> bool:
         if file is None:
             return os.path.isdir(path)
-        return os.path.isfile(path) and os.path.getsize(path) == file.size and sha256_of(path) == file.sha256
+        if not os.path.isfile(path) or (os.stat(path).st_mode ^ file.mode) & stat.S_IXUSR:
+            return False
+        return os.path.getsize(path) == file.size and sha256_of(path) == file.sha256
 
     return {path: file for path, file in manifest.items() if not is_there(staging.join(top, path), file)}
 

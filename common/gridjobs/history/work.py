@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import functools
 import hashlib
+import itertools
 import json
 import os
 import posixpath
+import re
 import shlex
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gridjobs.client.chores import Readiness
@@ -20,7 +23,7 @@ from gridjobs.client.sharing.declared import sha256_of
 from gridjobs.client.submitter import own_options
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec, Unsupported
-from gridjobs.model.file_names import by_row, filled_in
+from gridjobs.model.file_names import by_row, filled_in, names_in
 from gridjobs.shipping import calls
 from gridjobs.shipping.on_node.call import ITEM
 from gridjobs.transport.hosts import LocalHost, staging
@@ -38,6 +41,19 @@ for path do
 done"""
 
 
+# An element whose program reads one of these depends on more than its row.
+_OF_THE_ARRAY = {
+    "the index": re.compile(rb"GRID_ARRAY_INDEX|SLURM_ARRAY_TASK_ID|BATCH_TASK_INDEX"),
+    "the array's extent": re.compile(rb"SLURM_ARRAY_TASK_(?:COUNT|MIN|MAX|STEP)|BATCH_TASK_COUNT"),
+}
+_SCRIPT_BYTES = 2**20
+_MOST_SCRIPTS = 200
+
+
+def read_of_the_array(text: bytes) -> set[str]:
+    return {name for name, pattern in _OF_THE_ARRAY.items() if pattern.search(text)}
+
+
 def full_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -53,10 +69,11 @@ class Unit:
 
 @dataclass(frozen=True)
 class Work:
-    """`shared` is what all the units have in common."""
+    """`shared` is what all the units have in common. `folder` is where they run, unless that is the task's own."""
 
     shared: Parts
     units: Sequence[Unit]
+    folder: str = ""
 
     @functools.cached_property
     def mark(self) -> str:
@@ -160,12 +177,33 @@ async def work_of(session: Session, spec: JobSpec, ready: Readiness, version: st
     shared |= {name: full_digest(value) for name, value in plain.items()}
     sums = await _cluster_digests(session, where, on_cluster)
     shared |= {f"the file {path}": found for path, found in zip(on_cluster, sums, strict=True)}
-    return await asyncio.to_thread(_in_units, spec, shared, contents)
+    reads = await _reads(session, spec, where) | set(ready.code_reads.get(ready.code, ())) if spec.array else set()
+    if spec.array and "the array's extent" in reads:
+        shared["the array's extent"] = full_digest(spec.array.indices)
+    return replace(await asyncio.to_thread(_in_units, spec, shared, contents, "the index" in reads), folder=where)
 
 
-def _in_units(spec: JobSpec, shared: Parts, contents: Mapping[str, str]) -> Work:
+async def _reads(session: Session, spec: JobSpec, where: str) -> set[str]:
+    """Return what the program's texts name of the array: its own, and those of its inputs that may be scripts."""
+    call = calls.call_in(spec)
+    texts = [json.dumps([call or spec.script, spec.command, spec.args, spec.setup, spec.env]).encode()]
+    if spec.script_path and not _is_sent(spec, spec.script_path) and (base := await session.backend.base_folder()):
+        path = spec.script_path if spec.script_path.startswith("~") else posixpath.join(where, spec.script_path)
+        texts.append(await base[0].read(path, 0, _SCRIPT_BYTES) or b"")
+    for_all = {inside: outside for inside, outside in spec.inputs.items() if not names_in(inside + outside)}
+    trees = await staging.input_trees(JobSpec(inputs=for_all))
+    paths = (
+        staging.join(top, entry.path) for top, entries in trees.values() for entry in entries if entry.kind == "file"
+    )
+    texts += [await LocalHost().read(path, 0, _SCRIPT_BYTES) or b"" for path in itertools.islice(paths, _MOST_SCRIPTS)]
+    return set().union(*map(read_of_the_array, texts))
+
+
+def _in_units(spec: JobSpec, shared: Parts, contents: Mapping[str, str], by_index: bool) -> Work:
     call = calls.call_in(spec)
     rows = (spec.array.rows if spec.array else None) or {}
+
+    seen: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
     def inputs(row: Mapping[str, str]) -> Parts:
         named = map(posixpath.normpath, filled_in("inputs", spec.inputs, row))
@@ -177,8 +215,13 @@ def _in_units(spec: JobSpec, shared: Parts, contents: Mapping[str, str]) -> Work
         parts = inputs(row) | {"the outputs' names": full_digest(sorted(outputs))}
         if call and call.get("whole_calls"):
             # A call is the same work, whether it runs in a pack or alone.
-            return parts | {"the arguments": full_digest(json.loads(row[ITEM]))}, outputs
-        return parts | ({} if index is None else {"the row": full_digest(row.get(ITEM) or row or index)}), outputs
+            parts["the arguments"] = full_digest(json.loads(row[ITEM]))
+        elif index is not None:
+            parts["the row"] = full_digest(row.get(ITEM) or row or index)
+        parts |= {"the index": str(index)} if by_index else {}
+        # Equal rows are replicates, and each has a result of its own.
+        earlier = next(seen[full_digest(parts)])
+        return parts | ({"the replicate": str(earlier)} if earlier else {}), outputs
 
     def key(parts: Parts) -> str:
         return full_digest(shared | parts)

@@ -25,6 +25,8 @@ from gridjobs.launch.result import MARK
 _OUTPUT = re.compile(r"\[(\d*)\](?:\+(.*)\|| (.*)|)", re.ASCII | re.DOTALL)
 _END = re.compile(rb"(\d{1,15}|-) (-?\d{1,3}|late)(?: (\d{1,11}(?:[.,]\d+)?)?)?")
 _SUMMARY = re.compile(rb"(\d{1,9}) (\d{1,9})((?: \d{1,15}:(?:-?\d{1,3}|late))*) \.")
+# As Slurm adds it at the job's end.
+_MEMORY_KILLS = re.compile(rb"^(?!\[\d*\][ +])[^\n]*?Detected (\d{1,9}) oom.kill event", re.MULTILINE)
 _TIME = re.compile(rb"\d{1,11}(?:[.,]\d+)?")
 # No line of ours is as long.
 _LONGEST_EVENT = 256 * 1024
@@ -65,6 +67,7 @@ class PackLog:
     ended: dict[int, End] = field(default_factory=dict)
     summary: Summary | None = None
     starts: int = 0
+    memory_kills: int = 0
     _results: dict[int, list[bytes]] = field(default_factory=dict)
     _open_line: bytes = b""
 
@@ -72,6 +75,7 @@ class PackLog:
         """Read on. The data may be cut anywhere."""
         text, _, rest = (self._open_line + data).rpartition(b"\n")
         self._open_line = rest[-_LONGEST_EVENT:]
+        self.memory_kills += sum(map(int, _MEMORY_KILLS.findall(text))) if b"oom" in text else 0
         # What an element has printed is never taken for ours, whatever it is.
         pattern = rb"^(?!\[\d*\][ +])[^\n]*?%s(\d{0,15})\] (\w+) ?([^\n]*?)\r?$"
         for index, kind, facts in re.findall(pattern % re.escape(event_prefix(self.token).encode()), text, re.M):

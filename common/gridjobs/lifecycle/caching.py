@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gzip
 from collections import Counter
 from typing import Any
 
@@ -11,10 +12,11 @@ from gridjobs.client.chores import Readiness
 from gridjobs.client.packs.layout import locate
 from gridjobs.client.sharing import deliveries
 from gridjobs.client.sharing.declared import sha256_of
+from gridjobs.client.shipper import take_snapshot
 from gridjobs.concurrency import each
 from gridjobs.history import cache
 from gridjobs.history.place import store_of
-from gridjobs.history.work import Unit, Work, work_of
+from gridjobs.history.work import Unit, Work, read_of_the_array, work_of
 from gridjobs.lifecycle import large_values, outputs, verdict
 from gridjobs.lifecycle.policy import Cache
 from gridjobs.lifecycle.record import JobEntry, Record, now
@@ -33,6 +35,10 @@ _FAILOVER_PATIENCE = 10
 
 async def _work(task: Task, record: Record, cluster: str, policy: Cache) -> Work:
     session, ready = task.clusters[cluster].session, record.readiness.get(cluster) or Readiness()
+    if (spec := task.base(cluster)).code and spec.array and ready.code not in ready.code_reads:
+        code = task.code or await asyncio.to_thread(take_snapshot, spec, session.backend.settings)
+        text = await asyncio.to_thread(gzip.decompress, code.archive)
+        ready.code_reads = {ready.code: sorted(await asyncio.to_thread(read_of_the_array, text))}
     call = functools.partial(work_of, session, task.base(cluster), ready, policy.version, policy.files)
     return await session.call(call, patience=_FAILOVER_PATIENCE if len(task.clusters) > 1 else None)
 
@@ -49,7 +55,7 @@ async def consult(task: Task, record: Record, cluster: str, jobs: list[JobEntry]
         wanted = {index for job in jobs if job.attempt == 1 or job.is_retry for index in job.units}
         units = [unit for unit in work.units if wanted.issuperset(unit.elements)]
         store = await session.call(lambda: store_of(session, "cache"))
-        finder = _Finder(task, record, cluster, store, policy)
+        finder = _Finder(task, record, cluster, store, policy, work.folder)
         found = await each(lambda unit: session.call(lambda: finder.find(unit)), units, _AT_ONCE)
         hits = [(unit, entry) for unit, entry in zip(units, found, strict=True) if entry]
         name = task.base(cluster).name or ""
@@ -65,7 +71,8 @@ async def consult(task: Task, record: Record, cluster: str, jobs: list[JobEntry]
 
 
 class _Finder:
-    def __init__(self, task: Task, record: Record, cluster: str, store: Store, policy: Cache) -> None:
+    def __init__(self, task: Task, record: Record, cluster: str, store: Store, policy: Cache, folder: str) -> None:
+        self._folder = folder
         self.restored: list[str] = []
         self.refusals: Counter[str] = Counter()
         self._cluster, self._store, self._policy = task.clusters[cluster], store, policy
@@ -83,6 +90,8 @@ class _Finder:
             return "the result that is kept is older than max_age"
         if not await large_values.are_there(entry.results, self._cluster):
             return "the file with the function's value is gone"
+        if self._folder and unit.outputs and not await cache.is_in_place(self._store.host, self._folder, entry):
+            return "its outputs in the shared workdir are no longer as the job left them"
         if (restored := await cache.restore(self._store, entry, unit.outputs, self._approve)) is None:
             return "an output has changed since, and cannot be restored from the store"
         self.restored += restored

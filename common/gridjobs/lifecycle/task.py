@@ -231,6 +231,7 @@ class Task:
             origin=origin_line(self._turn.origin) if self._turn.origin else "",
             shipment=self.shipments.get(job.cluster, Shipment()),
             pack=job.pack,
+            whole=array.indices if (array := self.base(job.cluster).array) else (),
             lowered={
                 name: Size(amount) if name == "memory" else timedelta(seconds=amount)
                 for name, amount in (job.lowered or {}).items()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from gridjobs.client import output
 from gridjobs.client.inner import ClusterClient
@@ -39,6 +40,14 @@ class Progress(PlainJson):
     capped: bool = False
     # The bytes that were shown of the jobs that are no longer waited for.
     earlier: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """What only packs and long records need is left out while it is empty."""
+        data = super().to_dict()
+        for stream in (stream for position in data["positions"].values() for stream in position["streams"].values()):
+            if not stream["pieces"]:
+                del stream["pieces"]
+        return {name: value for name, value in data.items() if value or name != "earlier"}
 
     def keep_only(self, numbers: set[int]) -> None:
         self.earlier += sum(position.size for number, position in self.positions.items() if number not in numbers)

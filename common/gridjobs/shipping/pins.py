@@ -126,7 +126,15 @@ async def resolve(source: Source, platform: str, earlier: tuple[Pin, ...] = ()) 
                 from_source += tuple(more)
     lock = re.sub(r'\bpath = ("(?:[^"\\]|\\.)*")', lambda m: f"path = {_absolute(source, m[1])}", lock)
     pins = await asyncio.to_thread(lambda: tuple(sorted(_pins_in(lock, platform))))
-    return Resolution(source, platform, pins, lock, from_source)
+    # A folder or repository that states its needs is resolved without a build, and has no wheel all the same.
+    trees = (package["name"] for package in tomllib.loads(lock).get("packages", ()) if _is_tree(package))
+    return Resolution(source, platform, pins, lock, tuple(dict.fromkeys((*from_source, *trees))))
+
+
+def _is_tree(package: Mapping[str, Any]) -> bool:
+    archive = package.get("archive", {})
+    place = archive.get("path") or urlsplit(archive.get("url", "")).path
+    return "directory" in package or "vcs" in package or bool(place and not place.endswith(".whl"))
 
 
 def _absolute(source: Source, quoted: str) -> str:

@@ -75,3 +75,26 @@ async def test_the_cache_restores_a_file_and_sees_one_on_the_cluster(enforcing, 
             assert (outcome.cached, home.read_text()) == (cached, text)
 
     await enforcing.each(scenario, WAYS[:2])
+
+
+async def test_an_element_that_runs_without_the_others_is_told_of_the_whole_array(enforcing):
+    script = '#!/bin/sh\necho "[$SLURM_ARRAY_TASK_ID, $SLURM_ARRAY_TASK_COUNT]" >$GRID_RESULT\n'
+
+    async def scenario(cluster, route):
+        spec = JobSpec(script=f'{script}[ "$SLURM_ARRAY_TASK_ID$GRID_ATTEMPT" != 11 ]', memory="100M")
+        for count in (2, 3):
+            options = {"cache": True, "resubmit": {"exit_codes": [1], "delay": 0}}
+            outcome = await gridjobs.arun(spec.replace(array=count), on=cluster, **options)
+            assert outcome.result == [[index, count] for index in range(count)]
+
+    await enforcing.each(scenario, WAYS[:1])
+
+
+async def test_a_pipeline_in_a_pack_that_loses_a_part_to_a_memory_kill_is_no_success(enforcing):
+    async def scenario(cluster, route):
+        spec = JobSpec(
+            command=f'{{ {using(250, seconds=0)} && echo 1; }} | cat >"$GRID_RESULT"', array=2, memory="100M"
+        )
+        assert (await gridjobs.arun(spec, on=cluster, pack=2, resubmit={"memory_factor": 4})).result == [1, 1]
+
+    await enforcing.each(scenario, WAYS[:1])

@@ -96,6 +96,7 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
         redirects=redirects,
         header=[line for line in (script or spec.script or "").splitlines() if _BURST_BUFFER.match(line)],
         pack=job.pack,
+        whole=job.whole,
     )
     data = {"dir": workdir, "marks": marked, "out": files["output"], "err": files.get("error", "")}
     if len(components) > 1:

@@ -32,6 +32,7 @@ def stage_for(
     redirects: Sequence[str],
     header: Sequence[str],
     pack: Packed | None,
+    whole: Sequence[int],
 ) -> Stage:
     """`spec.workdir` is absolute or starts with `~`. `redirects` open the output, once the job has won its key."""
     workdir = quote_path(spec.workdir or ".")
@@ -44,6 +45,8 @@ def stage_for(
     on_start, before = [_ENVIRONMENT, *base.on_start, names], [*base.before]
     if by_position:
         before.append('export SLURM_ARRAY_TASK_ID="$GRID_ARRAY_INDEX"')
+    if whole and spec.array and (pack or by_position or len(whole) != len(spec.array.indices)):
+        before.append(_of_the_whole(whole))
     if spec.image and ranked:
         # Every rank's container mounts $GRID_TMP, so it has to be where all the nodes see it.
         on_start.append(f"export GRID_NODE_TMP=${{TMPDIR:-/tmp}} TMPDIR={workdir}")
@@ -65,11 +68,15 @@ def stage_for(
     )
 
 
+def _of_the_whole(indices: Sequence[int]) -> str:
+    """A script that divides its work by these must find the same in a job that runs only some elements."""
+    step = math.gcd(*(index - indices[0] for index in indices)) or 1
+    facts = {"COUNT": len(indices), "MIN": indices[0], "MAX": indices[-1], "STEP": step}
+    return "export " + " ".join(f"SLURM_ARRAY_TASK_{name}={value}" for name, value in facts.items())
+
+
 def _for_element(pack: Packed) -> dict[str, str]:
-    first, *rest = pack.whole
-    step = math.gcd(*(index - first for index in rest)) or 1
-    array = {"ID": "$GRID_ARRAY_INDEX", "COUNT": len(pack.whole), "MIN": first, "MAX": pack.whole[-1], "STEP": step}
-    own = {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in array.items()}
+    own = {"SLURM_ARRAY_TASK_ID": "$GRID_ARRAY_INDEX"}
     if pack.slots == 1:
         return own
     # With these, an element's `srun` starts one task, in its slot's share of the job.

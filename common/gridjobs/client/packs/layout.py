@@ -110,7 +110,6 @@ def split(
             {path: numbers[index] for path, index in owners.items()},
             Packed(
                 elements=own,
-                whole=indices,
                 size=size,
                 slots=layout.slots,
                 time_limit=spec.time_limit,

@@ -116,14 +116,19 @@ def _summed_up(place: Place, job: ElementStatus, log: PackLog) -> dict[int, Elem
 
 
 def _blamed_for_memory(told: dict[int, ElementStatus], job: ElementStatus, log: PackLog) -> dict[int, ElementStatus]:
-    """The cluster says only that some process of the job was killed for its memory."""
+    """The cluster says only that some process of the job was killed for its memory.
+
+    That may have been a part of a pipeline whose element went on to exit with 0. So unless the kills are accounted for,
+    every element fails, as it would have alone.
+    """
     culprits = [index for index, end in log.ended.items() if end.code in _KILLED and index in told]
-    if not culprits and log.begun.keys() <= log.ended.keys():
-        culprits = [index for index, item in told.items() if item.cause in (Cause.EXIT_CODE, Cause.SIGNAL)]
-        if not culprits:
-            return {i: item.warned("a process of its pack was killed for its memory") for i, item in told.items()}
+    if len(culprits) + len(log.begun.keys() - log.ended.keys()) < max(log.memory_kills, 1):
+        culprits = list(told)
+        job = replace(
+            job, reason="a process of its pack was killed for its memory, and it may have been this element's"
+        )
     verdict: dict[str, Any] = {"cause": job.cause, "exit_code": None, "reason": job.reason, "usage": job.usage}
-    return told | {index: replace(told[index], **verdict) for index in culprits}
+    return told | {index: replace(told[index], state=JobState.FAILED, **verdict) for index in culprits}
 
 
 def _unreached(job: ElementStatus, log: PackLog) -> ElementStatus | None:
