@@ -38,6 +38,10 @@ def test_the_promises_hold_under_faults(lab):
     ],
 )
 def test_the_check_fails_without_a_safeguard(lab, safeguard, harm, victim):
-    found = soak(lab, jobs=35 if safeguard == "closing" else 13, kills=0, without=safeguard)
-    assert [line for line in getattr(found, harm) if victim in line], found
+    # The harm takes a race, which so short a run does not always bring about.
+    for _ in range(5):
+        found = soak(lab, jobs=35 if safeguard == "closing" else 13, kills=0, without=safeguard)
+        if victims := [line for line in getattr(found, harm) if victim in line]:
+            break
+    assert victims, found
     assert not found.clean
