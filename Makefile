@@ -5,7 +5,7 @@ UV := $(VENVS)/uv/bin/uv
 MAIN := $(VENVS)/main/bin
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 ON_OLDEST_PREFECT := flow_retry or encloses or stored_record or (deferred_run_holds and local)
-SUITES := engines slurm rest
+SUITES := engines slurm labs rest
 OLDER_AIRFLOWS := 2.11 3.1 3.0 3.2
 QUICK := lifecycle backends/local backends/ai
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going --jobs --output-sync
@@ -48,8 +48,11 @@ suite-slurm:
 	$(MAIN)/pytest tests/backends/slurm tests/soak tests/backends/deepsquare
 	$(MAIN)/pytest tests/prefect -k "$(ON_OLDEST_PREFECT)"
 
+suite-labs:
+	$(MAIN)/pytest tests/backends/schedulers tests/backends/kubernetes
+
 suite-rest:
-	$(MAIN)/pytest $(addprefix --ignore tests/,airflow prefect backends/slurm soak backends/deepsquare)
+	$(MAIN)/pytest $(addprefix --ignore tests/,airflow prefect soak $(addprefix backends/,slurm deepsquare schedulers kubernetes))
 
 test-quick: $(VENVS)/main/.ready
 	$(SIDE_BY_SIDE) $(addprefix quick-,$(QUICK) others)

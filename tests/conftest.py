@@ -23,4 +23,4 @@ for _module in pkgutil.walk_packages(gridjobs.__path__, "gridjobs."):
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.slurm"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.slurm", "tests.support.labs"]

@@ -1,4 +1,4 @@
-"""Airflow's own SSH connection as a way to Slurm."""
+"""Airflow's own SSH connection as a way to a batch scheduler."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ def settings_of(connection: Any, extras: Mapping[str, Any], overrides: Mapping[s
         raise InvalidSettings("It names no host")
     if "host_proxy_cmd" in extras:
         raise InvalidSettings("host_proxy_cmd is not used; give the extra 'jump', or a ProxyCommand in ~/.ssh/config")
-    url = f"slurm+ssh://{SshAddress(connection.host, connection.login or None, connection.port or None)}"
+    scheduler = extras.get("scheduler") or "slurm"
+    url = f"{scheduler}+ssh://{SshAddress(connection.host, connection.login or None, connection.port or None)}"
     renamed = {_RENAMED.get(name, name): value for name, value in extras.items()}
     given = {name: value for name, value in renamed.items() if name in registry.model_for(url).model_fields}
     if given.get("host_key", "").startswith("AAAA"):

@@ -5,7 +5,7 @@ import pytest
 from airflow.sdk import Connection
 from airflow.sdk.log import mask_logs
 
-from airflow_provider_grid.connections.forms import extra_names
+from airflow_provider_grid.connections.forms import conn_types_of, extra_names
 from airflow_provider_grid.connections.secrets import read_secret
 from airflow_provider_grid.hooks import GridHook
 from airflow_provider_grid.provider_info import get_provider_info
@@ -61,12 +61,17 @@ def test_a_key_that_was_pasted_into_a_one_line_box_still_opens(settings_of, line
     assert asyncssh.import_private_key(settings.key.get_secret_value()).public_data == key.public_data
 
 
-@pytest.mark.parametrize("pattern", ["grid{}", "grid_{}"])
-@pytest.mark.parametrize("model", registry.installed(), ids=lambda model: model.backend_name)
-def test_each_backend_has_a_hook_and_a_form_whose_secrets_airflow_hides(model, pattern):
+@pytest.mark.parametrize("scheduler", ["gridengine", "htcondor"])
+def test_an_ssh_connection_leads_to_any_batch_scheduler(settings_of, scheduler):
+    extra = {"scheduler": scheduler, "bin_dir": "/opt/bin"}
+    settings = settings_of({"conn_type": "ssh", "host": "127.0.0.1", "login": "me", "extra": extra})
+    assert (settings.url, settings.bin_dir) == (f"{scheduler}+ssh://me@127.0.0.1", "/opt/bin")
+
+
+@pytest.mark.parametrize(("model", "kind"), [(m, kind) for m in registry.installed() for kind in conn_types_of(m)])
+def test_each_backend_has_a_hook_and_a_form_whose_secrets_airflow_hides(model, kind):
     from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS
 
-    kind = pattern.format(model.backend_name if "_" in pattern else model.backend_name.replace("_", ""))
     assert isinstance(Connection(conn_id="site", conn_type=kind).get_hook(), GridHook)
     (form,) = (form for form in get_provider_info()["connection-types"] if form["connection-type"] == kind)
     names = extra_names(model)

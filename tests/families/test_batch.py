@@ -13,8 +13,9 @@ from gridjobs.backend import Settings
 from gridjobs.families.batch import records, stage
 from gridjobs.families.batch.backend import BatchBackend
 from gridjobs.families.batch.request import Request, marks_folder, work_folder
-from gridjobs.families.batch.scheduler import Fate, Scheduler
+from gridjobs.families.batch.scheduler import Scheduler
 from gridjobs.launch.script import job_script
+from gridjobs.model.status import Fate
 from gridjobs.transport.hosts import LocalHost
 
 QUEUE = []

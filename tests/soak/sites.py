@@ -43,6 +43,10 @@ class Site:
     """Gives the faults that the line has made."""
     kill_dispatcher: Callable[[], bool] | None = None
     payments: Callable[[], int] | None = None
+    folder: Path | None = None
+    """Where jobs can write, if not everywhere."""
+    settle: Callable[[], None] = lambda: None
+    """Returns once the cluster's records are up to date."""
     exit_codes: bool = True
     takes_twins: bool = False
     """Nothing stops a create that lands after the look-up of a dead worker's successor."""

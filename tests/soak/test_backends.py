@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.soak.sites import SITES
-from tests.soak.torment import soak
+from tests.soak.torment import KILLS, soak
 from tests.support.proxy import FAULTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2000)]
-_KILLS = {"worker killed", "worker killed in submit", "worker killed in cancel", "outage"}
 _GRPC_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "INTERNAL")
 _OWN_FAULTS = {"local": {"dispatcher killed"}, "google_batch": {f"line: {code}" for code in _GRPC_CODES}}
 
@@ -29,7 +28,7 @@ def soaks(request, tmp_path_factory):
 def test_the_promises_hold_under_faults(soaks, backend):
     found = soaks[backend, True].result()
     assert (found.duplicates, found.orphans, found.wrong_verdicts) == ([], [], [])
-    assert _KILLS | _OWN_FAULTS.get(backend, {f"line: {fault}" for fault in FAULTS}) <= (+found.faults).keys()
+    assert KILLS | _OWN_FAULTS.get(backend, {f"line: {fault}" for fault in FAULTS}) <= (+found.faults).keys()
 
 
 @pytest.mark.parametrize(("backend", "look_up"), [("modelarts", False)])

@@ -16,6 +16,7 @@ from tests.soak.lives import Fate, Worker
 from tests.soak.sites import NAME
 from tests.support.common import eventually
 
+KILLS = {"worker killed", "worker killed in submit", "worker killed in cancel", "outage"}
 _PATIENCE = 600
 # How a job ends, and whether its task has a record. The two workers take turns.
 _KINDS = [("exit 3", False), ("exit 0", False), ("exit 0", True), ("exit 3", True), ("exit 0", False), ("exit 0", True)]
@@ -131,11 +132,15 @@ def _runs(task):
 
 
 def soak(open_site, parent, seed=1, *, look_up=True):
-    dice, folder = random.Random(seed), new_folder(parent)
     with open_site(seed) as site:
+        dice, folder = random.Random(seed), new_folder(site.folder or parent)
+        if site.folder:
+            folder.chmod(0o755)
+            (folder / "runs").chmod(0o777)
         tasks = _tasks(site, folder, dice)
         torment = _Torment(site, folder, tasks, dice, look_up)
         torment.run()
+        site.settle()
         findings, recorded = torment.findings, defaultdict(dict)
         for name, job_id, state in site.jobs():
             recorded[name][job_id] = state

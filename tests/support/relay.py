@@ -35,6 +35,17 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         self.made = []
         self.frozen = set()
+        self._clients, self._is_down = set(), False
+
+    @contextlib.contextmanager
+    def down(self):
+        """Cut every link, and take no new one."""
+        self._is_down = True
+        _close(*list(self._clients))
+        try:
+            yield
+        finally:
+            self._is_down = False
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -50,7 +61,10 @@ class Relay:
                 threading.Thread(target=self._join, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _join(self, client):
+        self._clients.add(client)
         with client, contextlib.suppress(OSError), socket.create_connection(self._upstream) as server:
+            if self._is_down:
+                return
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             replies = threading.Thread(target=self._pass_replies, args=(server, client), daemon=True)
@@ -59,6 +73,7 @@ class Relay:
                 while (data := self._gather(client)) and self._pass_on(data, client, server):
                     pass
             finally:
+                self._clients.discard(client)
                 _close(client, server)
                 replies.join()
 

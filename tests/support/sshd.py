@@ -20,7 +20,12 @@ from tests.support.common import apt_install, cannot_start, eventually, free_por
 USERS = {"root": 0, "labuser": 4242}
 _ENTER = """
 for name in passwd shadow group; do mount --bind "$0/$name" "/etc/$name" || exit; done
-mkdir -p /run/sshd && exec /usr/sbin/sshd -D -f "$0/sshd_config" -E "$0/log"
+mkdir -p /run/sshd || exit
+server="/usr/sbin/sshd -f $0/sshd_config -E $0/log"
+[ -n "$1" ] || exec $server -D
+# The listener stays in the machine's network, and each connection is served in the lab's.
+exec socat "TCP-LISTEN:$2,bind=127.0.0.1,reuseaddr,fork,nodelay,backlog=128" \
+  "EXEC:nsenter --target $1 --net --uts --pid $server -i,nofork"
 """
 
 
@@ -69,6 +74,7 @@ class Sshd:
             "ssh_config": str(folder / "ssh_config"),
         }
         self._process = None
+        self._inside = [str(lab.pid), str(self.port)] if getattr(lab, "has_own_network", False) else []
 
     def _check(self, option):
         Path("/run/sshd").mkdir(exist_ok=True)
@@ -116,7 +122,7 @@ class Sshd:
 
     def start(self):
         self._process = subprocess.Popen(
-            ["unshare", "--mount", "sh", "-c", _ENTER, self.folder], stdin=subprocess.DEVNULL
+            ["unshare", "--mount", "sh", "-c", _ENTER, self.folder, *self._inside], stdin=subprocess.DEVNULL
         )
         eventually(lambda: self._process.poll() is not None or self._listens(), every=0.02, what="sshd")
         if self._process.poll() is not None:
@@ -149,12 +155,12 @@ class Sshd:
 
 @contextlib.contextmanager
 def sshd(lab=None, *, config=(), sftp=True, shell="/bin/bash"):
-    """Start a server. With a `SlurmLab`, its users have Slurm's commands, in /usr/bin.
+    """Start a server. With a lab, its users have the scheduler's commands, in /usr/bin.
 
     `config` holds more lines for sshd.
     """
     need_root("sshd")
-    apt_install("openssh-server", "openssh-client", "openssl")
+    apt_install("openssh-server", "openssh-client", "openssl", "socat")
     folder = Path(tempfile.mkdtemp(prefix="sshd-", dir="/tmp"))
     folder.chmod(0o755)
     server = Sshd(folder, lab, config, sftp, shell)

@@ -197,6 +197,8 @@ class Backend(ABC, Generic[S]):
     """Read a job's output although it was last seen queued: worth it where reads are cheap and polls are slow."""
     output_lags: bool = True
     """Output and files may show some time after the job's end does."""
+    usage_lags: bool = False
+    """What a job has used is known only some time after its end, from the history."""
     max_script_bytes: int | None = None
     """The size of the largest script that the cluster takes. An array's rows are split among jobs to stay below it."""
     queue_timeout: float | None = None

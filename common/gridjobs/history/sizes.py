@@ -54,7 +54,8 @@ def sample_of(status: JobStatus, ranks: int = 1) -> Sample | None:
 
 
 def job_mark(status: JobStatus) -> str:
-    return digest(f"{status.handle.id} {status.submitted_at}", 8)
+    token = status.handle.refs[0].token if status.handle.refs else ""
+    return digest(f"{status.handle.id} {token or status.submitted_at}", 8)
 
 
 async def input_bytes(spec: JobSpec) -> int:
@@ -119,5 +120,6 @@ async def accounted(session: Session, name: str, ranks: int) -> list[Sample]:
 
 
 def merged(ours: Sequence[Sample], theirs: Sequence[Sample]) -> list[Sample]:
-    known = {sample.job for sample in ours}
-    return sorted([*ours, *(sample for sample in theirs if sample.job not in known)])
+    known, peaks = {sample.job for sample in ours}, {sample.job: sample.peak for sample in theirs}
+    completed = (sample._replace(peak=sample.peak or peaks.get(sample.job, 0)) for sample in ours)
+    return sorted([*completed, *(sample for sample in theirs if sample.job not in known)])

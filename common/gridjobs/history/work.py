@@ -43,8 +43,10 @@ done"""
 
 # An element whose program reads one of these depends on more than its row.
 _OF_THE_ARRAY = {
-    "the index": re.compile(rb"GRID_ARRAY_INDEX|SLURM_ARRAY_TASK_ID|BATCH_TASK_INDEX"),
-    "the array's extent": re.compile(rb"SLURM_ARRAY_TASK_(?:COUNT|MIN|MAX|STEP)|BATCH_TASK_COUNT"),
+    "the index": re.compile(rb"GRID_ARRAY_INDEX|SLURM_ARRAY_TASK_ID|SGE_TASK_ID|(?:BATCH_TASK|JOB_COMPLETION)_INDEX"),
+    "the array's extent": re.compile(
+        rb"SLURM_ARRAY_TASK_(?:COUNT|MIN|MAX|STEP)|SGE_TASK_(?:FIRST|LAST|STEP)|BATCH_TASK_COUNT"
+    ),
 }
 _SCRIPT_BYTES = 2**20
 _MOST_SCRIPTS = 200

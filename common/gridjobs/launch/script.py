@@ -23,6 +23,7 @@ TIME_LIMIT_CODE = 124
 # A container that could not be started, and one that was killed.
 CONTAINER_CODES = (125, 137)
 TIME_LIMIT_MARK = "gridjobs: the job ran past its time limit"
+_TAKEN_CODE = 143
 _SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
 _NO_ROOM = '"cannot write in $GRID_TMP; is its disk full?"'
 _SHELL = '"$(command -v bash || echo /bin/sh)"'
@@ -40,6 +41,7 @@ class Stage:
     `launcher`: words that start one copy of the rest for each rank; `rank_variables` are set in each copy.
     `container`: words that run the rest in the image, which must see the folder `$GRID_TMP`.
     `forward`: signals that reach only the script and are passed on. Any other is taken to reach the program too.
+    `ends_by`: one of those by which the cluster takes a job away. The job has then failed, whatever its program says.
     `kill_after`: for a cluster without time limits, seconds (or an expression) after which the script ends the
     program, prints `TIME_LIMIT_MARK` and exits with `TIME_LIMIT_CODE`.
     `on_start`, `on_exit`: lines for the script's start and end; the latter see the exit code as `$grid_code`.
@@ -64,6 +66,7 @@ class Stage:
     rank_variables: Mapping[str, str] = field(default_factory=dict)
     container: str = ""
     forward: Sequence[str] = ()
+    ends_by: str = ""
     kill_after: int | str | None = None
     on_start: Sequence[str] = ()
     on_exit: Sequence[str] = ()
@@ -280,6 +283,8 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
     yield "grid_env='env --default-signal=INT,QUIT'; $grid_env true 2>/dev/null || grid_env="
     yield f"{{ (trap - INT QUIT; exec $grid_env {program} <&3 3<&-) & }} 3<&0; grid_pid=$!"
     yield from (f"trap 'grid_woken=1; kill -s {name} $grid_pid 2>/dev/null' {name}" for name in stage.forward)
+    if name := stage.ends_by:
+        yield f"grid_taken=; trap 'grid_woken=1; grid_taken=1; kill -s {name} $grid_pid 2>/dev/null' {name}"
     if job.warn_after is not None:
         yield _timer("grid_warner", job.warn_after, ': >"$GRID_STOP_FILE"; kill -s USR1 $grid_pid')
     if stage.kill_after is not None:
@@ -289,6 +294,8 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
     yield 'while grid_woken=; wait $grid_pid 2>"$GRID_TMP/note"; grid_code=$?; [ -n "$grid_woken" ]; do'
     yield '  [ "$grid_code" -gt 128 ] || break'
     yield "done"
+    if stage.ends_by:
+        yield f'[ -z "$grid_taken" ] || [ "$grid_code" != 0 ] || grid_code={_TAKEN_CODE}'
     if job.warn_after is not None:
         yield "kill $grid_warner 2>/dev/null"
         yield 'if [ "$grid_code" = 0 ] && [ -e "$GRID_STOP_FILE" ] && [ ! -e "$GRID_DONE_FILE" ]; then'

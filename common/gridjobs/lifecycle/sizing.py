@@ -37,7 +37,7 @@ async def lower(task: Task, cluster: str, jobs: list[JobEntry], reporter: Report
     try:
         store = await session.call(lambda: store_of(session, "right_size"), patience=_PATIENCE)
         samples = await session.call(lambda: sizes.stored(store, name), patience=_PATIENCE)
-        if len(samples) < policy.min_runs:
+        if len(samples) < policy.min_runs or session.backend.usage_lags:
             samples = sizes.merged(samples, await sizes.accounted(session, name, spec.ranks))
     except (Unavailable, AuthError, Rejected) as error:
         reporter.warning(f"Asking for what the spec says, as the earlier runs cannot be read: {error}")

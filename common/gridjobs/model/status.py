@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import signal
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
@@ -43,6 +44,23 @@ class Cause(StrEnum):
     NEVER_STARTED = "never_started"
     STAGING = "staging"
     UNKNOWN = "unknown"
+
+
+class Fate(NamedTuple):
+    """The part of a status that a backend translates from its cluster's words."""
+
+    state: JobState
+    cause: Cause | None = None
+    exit_code: int | None = None
+    reason: str = ""
+
+
+def by_exit(code: int, signal_number: int = 0) -> Fate:
+    """Return the fate of a job whose script has ended by itself."""
+    if signal_number:
+        name = next((f" ({known.name})" for known in signal.Signals if known == signal_number), "")
+        return Fate(JobState.FAILED, Cause.SIGNAL, 128 + signal_number, f"killed by signal {signal_number}{name}")
+    return Fate(JobState.FAILED, Cause.EXIT_CODE, code) if code else Fate(JobState.SUCCEEDED, exit_code=0)
 
 
 _WARNING = "warning: "

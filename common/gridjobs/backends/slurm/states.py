@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 
 from gridjobs.backends.slurm.records import REQUEUE_FLAGS, Record
-from gridjobs.families.batch.scheduler import Fate
 from gridjobs.model import Cause, JobState
+from gridjobs.model.status import Fate, by_exit
 
 _FAILURES = {
     "TIMEOUT": (Cause.TIME_LIMIT, "Slurm ended the job at its time limit"),
@@ -55,13 +54,6 @@ def _live(record: Record) -> tuple[JobState, str]:
     return JobState.RUNNING if record.nodes else JobState.QUEUED, f"Slurm's state is {'+'.join(record.state)}"
 
 
-def _signal_name(number: int) -> str:
-    try:
-        return f"signal {number} ({signal.Signals(number).name})"
-    except ValueError:
-        return f"signal {number}"
-
-
 def _verdict(record: Record) -> tuple[JobState, Cause | None, int | None, str]:
     state = record.state[0]
     if state == "COMPLETED":
@@ -82,7 +74,7 @@ def _verdict(record: Record) -> tuple[JobState, Cause | None, int | None, str]:
     if "LAUNCH_FAILED" in record.state or (record.reason == "JobLaunchFailure" and not 0 < record.signal < 32):
         return JobState.FAILED, Cause.NODE_FAILURE, None, "the node could not launch the job (JobLaunchFailure)"
     if record.signal:
-        return JobState.FAILED, Cause.SIGNAL, 128 + record.signal, f"killed by {_signal_name(record.signal)}"
+        return by_exit(0, record.signal)
     if record.exit_code and record.reason in ("", "NonZeroExitCode"):
         return JobState.FAILED, Cause.EXIT_CODE, record.exit_code, ""
     if record.exit_code and record.nodes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
@@ -10,22 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
-from gridjobs.concurrency import Batcher, each
+from gridjobs.concurrency import each
 from gridjobs.families.batch import doctor, listing
 from gridjobs.families.batch.accounting import Accounting
+from gridjobs.families.batch.cancels import Cancels
 from gridjobs.families.batch.early_polls import EarlyPolls
 from gridjobs.families.batch.files import Outputs
 from gridjobs.families.batch.lookup import Lookup
+from gridjobs.families.batch.notes import Notes
 from gridjobs.families.batch.preparing import Preparer
-from gridjobs.families.batch.records import Record, by_cluster, by_task, lookup_id
+from gridjobs.families.batch.records import by_task, native_index, native_indices, well_formed
 from gridjobs.families.batch.request import path_in
 from gridjobs.families.batch.scheduler import S, Scheduler
 from gridjobs.families.batch.seals import KeyFolder
 from gridjobs.families.batch.tracker import Tracker
 from gridjobs.families.batch.twins import Twins
 from gridjobs.launch import seal
-from gridjobs.model import Capacity, JobFilter, JobRef, JobSpec, JobStatus
-from gridjobs.model.errors import GridError, JobNotFound, Rejected
+from gridjobs.model import Capacity, JobFilter, JobRef, JobSpec, JobStatus, split_job_name
+from gridjobs.model.errors import GridError, JobNotFound
 from gridjobs.model.origin import origin_in
 from gridjobs.transport.hosts import Host, staging
 
@@ -45,14 +46,15 @@ class BatchBackend(Backend[S]):
         self._host = host
         self._scheduler = scheduler
         self._accounting = Accounting(scheduler, wanted=accounting and "history" in scheduler.actions)
-        self._tracker = Tracker(scheduler, self._accounting, self.settings.lost_after)
         self._preparer = Preparer(host, scheduler)
-        self._lookup = Lookup(host, scheduler, self._accounting, self._preparer)
+        keeps_notes = scheduler.keeps_notes
+        notes = Notes(host, self.settings.backend_name, self._preparer.marks_folder) if host and keeps_notes else None
+        self._tracker = Tracker(scheduler, self._accounting, self.settings.lost_after, notes)
+        self._lookup = Lookup(host, scheduler, self._accounting, self._preparer, notes)
         self._twins = Twins(self._tracker, self._key_folder, self._lookup)
         self._early_polls = EarlyPolls(host, scheduler, self._tracker) if host else None
         self._outputs = Outputs(host, scheduler, self._tracker.record) if host else None
-        self._cancels: Batcher[JobRef, Mapping[str, GridError]] = Batcher(self._cancel_all)
-        self._is_ref_id = re.compile(rf"(?:{scheduler.id_pattern.pattern})(_\d+)?", re.ASCII).fullmatch
+        self._cancels = Cancels(scheduler, self._twins, self._writable_key_folder, notes)
         self.poll_interval = _SLOW_POLL if host else scheduler.poll_interval
         self.capabilities = Capabilities(
             fields=SCRIPTED_FIELDS | {"inputs", "outputs"} if host else SCRIPTED_FIELDS - {"script_path"},
@@ -68,7 +70,7 @@ class BatchBackend(Backend[S]):
 
     def render(self, job: Submission) -> Any:
         staging.check(job.spec)
-        return self._scheduler.render(replace(self._preparer.draft(job), secrets={}))
+        return self._scheduler.render(replace(self._preparer.draft(job), secrets={}, files={}))
 
     async def max_array_size(self) -> int:
         return await self._preparer.max_array_size()
@@ -95,13 +97,30 @@ class BatchBackend(Backend[S]):
         return await self._scheduler.submit(request)
 
     def _well_formed(self, refs: Sequence[JobRef]) -> list[JobRef]:
-        """A handle is the user's text, and its id goes into URLs and argument lists."""
-        return [ref for ref in refs if self._is_ref_id(ref.id)]
+        return well_formed(refs, self._scheduler.id_pattern)
 
     def _key_folder(self, ref: JobRef) -> KeyFolder | None:
         if self._host is None or ref.sealed is False or not (ref.get("marks") and _TOKEN.fullmatch(ref.token)):
             return None
         return KeyFolder(self._host, path_in(ref, ref.get("marks")), ref.token)
+
+    def _writable_key_folder(self, ref: JobRef) -> KeyFolder | None:
+        return self._key_folder(ref) if self._preparer.makes_folders else None
+
+    async def _as_sent(self, ref: JobRef, element: int | None) -> tuple[JobRef, int | None]:
+        """Complete a reference that was attached, listed, or found without its spec."""
+        if (
+            ref.get("dir")
+            or not self._scheduler.keeps_notes
+            or not (record := await self._tracker.record(ref, element))
+        ):
+            return ref, element
+        folder = KeyFolder(self._files(), await self._preparer.marks_folder(), record.token)
+        if not record.token or not (sent := await folder.sent(split_job_name(record.name)[2])):
+            return ref, element
+        task = next(iter(record.tasks or ()), None) if element is None else native_index(ref, element)
+        users = dict(zip(native_indices(sent), sent.indices, strict=True))
+        return replace(sent, id=record.job_id), None if task is None else users.get(task)
 
     async def find(self, jobs: Sequence[Submission]) -> Mapping[str, Found]:
         return await self._lookup.find(jobs)
@@ -109,63 +128,38 @@ class BatchBackend(Backend[S]):
     async def status(self, refs: Sequence[JobRef]) -> Mapping[JobRef, JobStatus | GridError]:
         began = time.monotonic()
         answers = await self._twins.status(self._well_formed(refs))
+        if self._scheduler.keeps_notes:
+            await each(lambda ref: self._tidy_up(ref, answers[ref]), filter(self._may_need_tidying, answers), 8)
         if self._early_polls:
             self._early_polls.polled(began)
         else:
             self.poll_interval = self._scheduler.poll_interval
         return answers
 
+    def _may_need_tidying(self, ref: JobRef) -> bool:
+        job = self._tracker.jobs.get(ref)
+        return bool(ref.get("secrets") or (job and any(record.parked for record in job.answer or ())))
+
+    async def _tidy_up(self, ref: JobRef, answer: JobStatus | GridError) -> None:
+        if job := self._tracker.jobs.get(ref):
+            await self._cancels.remove_parked(ref, by_task(ref, job.answer or ()))
+        # One that never began may have a successor under the same key.
+        is_over = isinstance(answer, JobStatus) and answer.state.ended and answer.exit_code != seal.CUT_CODE
+        if is_over and _TOKEN.fullmatch(ref.get("secrets")) and (folder := self._key_folder(ref)):
+            await folder.forget_secrets(ref.get("secrets"))
+
     async def nudged(self, refs: Collection[JobRef]) -> None:
         await (self._early_polls.wait(self._twins.view_of(refs)) if self._early_polls else super().nudged(refs))
 
     async def cancel(self, ref: JobRef) -> None:
-        if error := (await self._cancels.ask([ref])).get(ref.id):
-            raise error
+        await self._cancels.cancel(ref)
         if self._early_polls:
             self._early_polls.expect_end(self._twins.winner(ref))
-
-    async def _present(self, refs: Sequence[JobRef], cluster: str) -> dict[JobRef, list[Record]]:
-        """Keep the jobs that the controller has. By now, an old handle's id may be somebody else's."""
-        refs = self._well_formed(refs)
-        current = await self._scheduler.current(set(map(lookup_id, refs)), cluster) if refs else {}
-        found = ((ref, by_task(ref, current.get(lookup_id(ref), ()))) for ref in refs)
-        return {ref: list(records.values()) for ref, records in found if records}
-
-    async def _cancel_all(self, refs: list[JobRef]) -> Mapping[str, GridError]:
-        refusals: dict[str, GridError] = {}
-        for cluster, group in by_cluster(refs).items():
-            present = await self._present(group, cluster)
-            if present:
-                refusals |= await self._scheduler.cancel(list(dict.fromkeys(ref.id for ref in present)), cluster)
-            if keyed := [ref for ref in group if ref.token and ref.sealed is not False and ref.id not in refusals]:
-                with contextlib.suppress(Rejected):
-                    await self._cancel_twins(keyed, present, cluster)
-        return refusals
-
-    async def _cancel_twins(self, refs: list[JobRef], present: Mapping[JobRef, list[Record]], cluster: str) -> None:
-        """The key is barred before the queue is listed, so a twin is either seen or too late to win."""
-        unstarted = [ref for ref in refs if ref in present and not any(record.nodes for record in present[ref])]
-        folders = {
-            ref.id: folder for ref in unstarted if (folder := self._key_folder(ref)) and self._preparer.makes_folders
-        }
-        await each(lambda job_id: folders[job_id].bar(job_id), folders, 8)
-        names = {record.name for ref in refs for record in present.get(ref, ())}
-        ids = (
-            {record.job_id for record in await self._scheduler.named(cluster) if record.name in names}
-            if names
-            else set()
-        )
-        if gone := [ref for ref in self._well_formed(refs) if ref not in present]:
-            # Its key may have become free and be another job's, so only the twin that it lost to is cancelled.
-            await self._twins.status(gone)
-            ids |= {winner.id for winner in await self._present(list(map(self._twins.winner, gone)), cluster)}
-        if ids := ids - {ref.id for ref in present}:
-            await self._scheduler.cancel(sorted(ids), cluster)
 
     async def _target(self, ref: JobRef) -> tuple[str, str]:
         if ref.sealed is not False:
             await self._twins.status(self._well_formed([ref]))
-        if not await self._present([ref := self._twins.winner(ref)], ref.get("cluster")):
+        if not await self._cancels.present([ref := self._twins.winner(ref)], ref.get("cluster")):
             raise JobNotFound(f"{self.settings.title}'s queue has no job {ref.id}")
         return ref.id, ref.get("cluster")
 
@@ -183,12 +177,12 @@ class BatchBackend(Backend[S]):
     async def read(self, ref: JobRef, element: int | None, cursor: str | None, *, ended: bool) -> Chunk:
         if self._outputs is None:
             raise self.unsupported("output")
-        return await self._outputs.read(ref, element, cursor, ended=ended)
+        return await self._outputs.read(*await self._as_sent(ref, element), cursor, ended=ended)
 
     async def tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
         if self._outputs is None:
             raise self.unsupported("output")
-        return await self._outputs.tail(ref, element, size)
+        return await self._outputs.tail(*await self._as_sent(ref, element), size)
 
     async def result_tail(self, ref: JobRef, element: int | None, size: int) -> bytes:
         folder = self._key_folder(ref)
@@ -220,6 +214,7 @@ class BatchBackend(Backend[S]):
         await staging.stage_in(self._files(), job.spec, (await self._preparer.work_folder(job))[0])
 
     async def folder_of(self, ref: JobRef) -> tuple[Host, str]:
+        ref, _ = await self._as_sent(ref, next(iter(ref.indices), None))
         record = None if ref.get("dir") else await self._tracker.record(ref, next(iter(ref.indices), None))
         if not (folder := record.workdir if record else ref.get("dir")):
             raise JobNotFound(f"{self.settings.title} no longer knows where job {ref.id} ran")

@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from shlex import quote
+from urllib.parse import unquote
 
 from gridjobs.model.errors import GridError, InvalidSettings, Rejected, Unavailable
 from gridjobs.transport.hosts import Completed, Host, notes
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NO_FOLDER = 97
+# Over SSH a whole command is one argument, and Linux allows that 128 kB.
+_ARGUMENT_BYTES = 60_000
 _READ_SECRETS = 'nl="\n"; IFS= read -r line && eval "$line" && exec "$@"'
 
 
@@ -32,6 +35,13 @@ class Suite:
     complaint: re.Pattern[str]
     error: Callable[[str, str], GridError]
     prefix: tuple[str, ...] = ("env",)
+
+
+def batches(values: Collection[str]) -> Iterator[list[str]]:
+    """Divide values into lists that each fit into one command."""
+    items = list(values)
+    size = max(_ARGUMENT_BYTES // (max((len(item.encode()) for item in items), default=0) + 1), 1)
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def plain(text: str) -> str:
@@ -61,6 +71,7 @@ class Runner:
         self._finding = asyncio.Lock()
         self._way: tuple[tuple[str, ...], bool] | None = None
         self._release = ""
+        self._user: str | None = None
         self._subject = host.identity and f"{host.identity} {suite.probe} {self._folder}"
         self._is_recalled = False
 
@@ -68,6 +79,12 @@ class Runner:
         """Return the release, such as `24.11.5`, or nothing if the site hides it."""
         await self._found()
         return self._release
+
+    async def user(self, in_url: str | None) -> str:
+        if self._user is None:
+            found = re.search(r"uid=\d+\(([^)]+)\)", (await self._host.run(["id"])).out)
+            self._user = found[1] if found else unquote(in_url or "")
+        return self._user
 
     async def sets_variables(self) -> bool:
         return bool((await self._found())[0])

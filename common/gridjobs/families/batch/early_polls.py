@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from gridjobs.families.batch import marks
+from gridjobs.families.batch.notes import fate_of
 from gridjobs.families.batch.records import lookup_id
 from gridjobs.families.batch.request import path_in
 from gridjobs.families.batch.scheduler import AnyScheduler
@@ -183,7 +184,7 @@ class EarlyPolls:
         if job is None or job.status is None:
             return False
         if record := job.records.get(task):
-            return record.is_over or (not is_end and self._scheduler.fate(record).state is not JobState.QUEUED)
+            return record.is_over or (not is_end and fate_of(self._scheduler, record).state is not JobState.QUEUED)
         return job.status.state.ended
 
     def _due(self) -> float:

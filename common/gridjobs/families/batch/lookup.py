@@ -14,9 +14,10 @@ from gridjobs.backend import Found, Submission
 from gridjobs.concurrency import each
 from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.keys import Keys
+from gridjobs.families.batch.notes import Notes
 from gridjobs.families.batch.preparing import Preparer
 from gridjobs.families.batch.records import Record
-from gridjobs.families.batch.request import Request, needs_positions
+from gridjobs.families.batch.request import Request
 from gridjobs.families.batch.scheduler import AnyScheduler
 from gridjobs.families.batch.seals import KeyFolder, UsedKeys
 from gridjobs.launch import seal
@@ -30,7 +31,10 @@ _CLUSTER = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 class Lookup:
-    def __init__(self, host: Host | None, scheduler: AnyScheduler, past: Accounting, preparer: Preparer) -> None:
+    def __init__(
+        self, host: Host | None, scheduler: AnyScheduler, past: Accounting, preparer: Preparer, notes: Notes | None
+    ) -> None:
+        self._notes = notes
         self.is_id = scheduler.id_pattern.fullmatch
         self._host = host
         self._scheduler = scheduler
@@ -82,6 +86,10 @@ class Lookup:
         self, keys: Keys, cluster: str, jobs: Sequence[Submission], *, thorough: bool = False
     ) -> dict[str, Found]:
         records = await keys.find([await self._as_named(job) for job in jobs], thorough=thorough)
+        if self._notes:
+            unknown = [job.token for job in jobs if job.token not in records]
+            noted = zip(unknown, await each(self._noted, unknown, 8), strict=True)
+            records = {**records, **{token: notes for token, notes in noted if notes}}
         present = [job for job in jobs if job.token in records]
         whole = await each(functools.partial(self._first_whole, records, cluster), present, 8)
         found = {job.token: item for job, item in zip(present, whole, strict=True) if item}
@@ -89,6 +97,14 @@ class Lookup:
             # The whole one may have left the queue before a cut one arrived.
             found |= await self._find_on(keys, cluster, all_cut, thorough=True)
         return found
+
+    async def _noted(self, token: str) -> list[Record]:
+        """Find by its claim a job that is no longer in the queue, and not yet or never in the history."""
+        assert self._host is not None
+        assert self._notes is not None
+        owner = await KeyFolder(self._host, await self._preparer.marks_folder(), token).owner()
+        notes = await self._notes.of(JobRef(owner, token)) if owner and self.is_id(owner) else []
+        return [*notes[:1]]
 
     async def _first_whole(self, records: Mapping[str, list[Record]], cluster: str, job: Submission) -> Found | None:
         """Pass over, and cancel, a job whose script was cut on its way: none of it can ever run."""
@@ -138,7 +154,7 @@ class Lookup:
                 # Where a job runs also depends on the settings, which may have changed since.
                 if record.workdir in ("", request.workdir):
                     return Found(request.ref(record.job_id, cluster), fingerprint), len(request.script)
-        index = "position" * needs_positions(job.spec, await self._preparer.site(job.spec))
+        index = self._scheduler.numbering(job.spec, await self._preparer.site(job.spec))
         ref = JobRef(record.job_id).having(cluster=cluster, index=index, marks=await self._preparer.marks_folder())
         return Found(ref, fingerprint), _CUTTABLE_BYTES + 1
 

@@ -122,8 +122,8 @@ class Preparer:
             raise InvalidSpec(f"script_path: {path} {error}") from None
 
     async def make_folders(self, request: Request) -> Request:
-        """A scheduler would run the job in /tmp, or fail it without a word."""
-        if self._scheduler.makes_folders and self._host and await self._host.saves_by_joining():
+        """A scheduler would run the job in /tmp, or fail it without a word. The request's files are written too."""
+        if self._scheduler.makes_folders and not request.files and self._host and await self._host.saves_by_joining():
             return replace(request, unmade=request.folders)
         for folder in request.folders if self.makes_folders else ():
             if self._host and time.monotonic() - self._made.get(folder, -_FOLDER_MEMORY) >= _FOLDER_MEMORY:
@@ -131,6 +131,9 @@ class Preparer:
                 now = time.monotonic()
                 self._made = {path: at for path, at in self._made.items() if now - at < _FOLDER_MEMORY}
                 self._made[folder] = now
+        for path, text in request.files.items():
+            assert self._host is not None
+            await self._host.write(path, text.encode())
         return request
 
 

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from gridjobs.model import JobRef, split_job_name
+
+# Ways to number an array's tasks other than by the user's own indices.
+FROM_ZERO = "position"
+FROM_ONE = "from1"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +53,8 @@ class Record(ABC):
     accounted: bool = False
     # A part of it was killed for its memory, which only the database tells.
     short_of_memory: bool = False
+    # It is in the queue, but will never run. It counts as over, and is removed if it is ours.
+    parked: bool = False
 
     @property
     def job_id(self) -> str:
@@ -92,16 +99,24 @@ def for_ids(records: Iterable[R], ids: Iterable[str]) -> dict[str, list[R]]:
     return found
 
 
+def well_formed(refs: Iterable[JobRef], id_pattern: re.Pattern[str]) -> list[JobRef]:
+    """A handle is the user's text, and its id goes into URLs and argument lists."""
+    is_id = re.compile(rf"(?:{id_pattern.pattern})(_\d+)?", re.ASCII).fullmatch
+    return [ref for ref in refs if is_id(ref.id)]
+
+
 def lookup_id(ref: JobRef) -> str:
     return ref.id.partition("_")[0]
 
 
 def native_index(ref: JobRef, element: int) -> int:
-    return ref.indices.index(element) if ref.get("index") and element in ref.indices else element
+    is_position = ref.get("index") and element in ref.indices
+    return native_indices(ref)[ref.indices.index(element)] if is_position else element
 
 
 def native_indices(ref: JobRef) -> Sequence[int]:
-    return range(len(ref.indices)) if ref.get("index") else ref.indices
+    first = int(ref.get("index") == FROM_ONE)
+    return range(first, first + len(ref.indices)) if ref.get("index") else ref.indices
 
 
 def is_same_job(ref: JobRef, record: Record) -> bool:
@@ -111,11 +126,11 @@ def is_same_job(ref: JobRef, record: Record) -> bool:
     return not record.token and posixpath.normpath(record.workdir or ".") == posixpath.normpath(ref.get("dir", "/"))
 
 
-def by_task(ref: JobRef, records: Iterable[Record]) -> dict[int | None, Record]:
+def by_task(ref: JobRef, records: Iterable[R]) -> dict[int | None, R]:
     """Sort the records of one job. Of several runs, the last counts."""
     job_id, _, task = ref.id.partition("_")
-    own: dict[int | None, Record] = {}
-    rest: dict[int | None, Record] = {}
+    own: dict[int | None, R] = {}
+    rest: dict[int | None, R] = {}
     for record in records:
         if not is_same_job(ref, record):
             continue

@@ -37,7 +37,7 @@ class Site:
 class Request:
     """`name` and `workdir` are as the job's records will show them, and `folders` are made before it is sent.
 
-    `data` goes into its reference: `dir`, `marks`, `out`, `err`, and `index` if native indices are positions.
+    `data` goes into its reference: `dir`, `marks`, `out`, `err`, and as `index` the scheduler's `numbering`.
     """
 
     script: str
@@ -47,6 +47,8 @@ class Request:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     data: Mapping[str, str] = field(default_factory=dict)
     folders: tuple[str, ...] = ()
+    # Written before it is sent, for their owner alone: the text of each by its path.
+    files: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Folders that are left for the submit's own command to make.
     unmade: tuple[str, ...] = ()
     # Of an array that the core does not know of, as it stands in the header of a script on the cluster.

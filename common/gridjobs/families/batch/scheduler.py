@@ -6,13 +6,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gridjobs.backend import Settings, Submission
-from gridjobs.families.batch.records import R, Record, for_ids, native_index
-from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE, Request, Site, path_in
-from gridjobs.model import Capacity, Cause, JobRef, JobSpec, JobState
+from gridjobs.families.batch.records import FROM_ZERO, R, Record, for_ids, native_index
+from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE, Request, Site, needs_positions, path_in
+from gridjobs.model import Capacity, JobRef, JobSpec
 from gridjobs.model.errors import GridError, Unsupported
+from gridjobs.model.status import Fate
 from gridjobs.transport.hosts import Host
 
 S = TypeVar("S", bound=Settings)
@@ -23,13 +24,6 @@ RecordOf = Callable[[JobRef, int | None], Awaitable[Record | None]]
 class NoAccounting(Unsupported):
     def __init__(self) -> None:
         super().__init__("This cluster has no accounting database that can be reached this way")
-
-
-class Fate(NamedTuple):
-    state: JobState
-    cause: Cause | None = None
-    exit_code: int | None = None
-    reason: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +51,8 @@ class Scheduler(ABC, Generic[S, R, Q]):
     """It is reached by its commands on the host that has the files, and not by a web API."""
     makes_folders = False
     """Its `submit` passes `Request.unmade` on to `Runner.run`."""
+    keeps_notes = False
+    """Its history is late, or leaves jobs out, so `notes` are written and read."""
     poll_interval = 10.0
     """Seconds between status calls when nothing else tells of a change."""
     scan_seconds = 6 * 86400.0
@@ -80,7 +76,7 @@ class Scheduler(ABC, Generic[S, R, Q]):
 
     @abstractmethod
     async def cancel(self, ids: Sequence[str], cluster: str) -> Mapping[str, GridError]:
-        """Return the refusals, by id. An ended or unknown job is none."""
+        """Return the refusals, by id. An ended or unknown job is none. `41_3` is one task."""
 
     @abstractmethod
     def fate(self, record: R) -> Fate:
@@ -119,6 +115,10 @@ class Scheduler(ABC, Generic[S, R, Q]):
     def job_name(self, job: Submission) -> str:
         return job.name()
 
+    def numbering(self, spec: JobSpec, site: Site) -> str:
+        """Return `FROM_ZERO` or `FROM_ONE` if an array's native indices are positions, and else nothing."""
+        return FROM_ZERO * needs_positions(spec, site)
+
     def clusters_of(self, job: Submission) -> str:
         """Return the clusters that a job asks for, with commas."""
         return ""
@@ -127,9 +127,13 @@ class Scheduler(ABC, Generic[S, R, Q]):
         self, host: Host, record_of: RecordOf, ref: JobRef, element: int | None
     ) -> tuple[list[str], bool]:
         """Return the files, and whether all elements share them. The default is `out`, with `{id}` and `{index}`."""
+        if not ref.get("out"):
+            record = await record_of(ref, element)
+            named = (record.stdout, record.stderr) if record else ()
+            return [path for path in dict.fromkeys(named) if path not in ("", "/dev/null")], False
         index = "" if element is None else str(native_index(ref, element))
         name = ref.get("out").replace("{id}", ref.id).replace("{index}", index)
-        return [path_in(ref, name)] if name else [], False
+        return [path_in(ref, name)], False
 
     async def connect(self) -> None:
         """Learn what `scan_seconds` depends on."""

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Collection
 from gridjobs.launch import closing, seal
 from gridjobs.launch.result import TAIL_BYTES
 from gridjobs.model import JobRef, digest
-from gridjobs.model.errors import Rejected
+from gridjobs.model.errors import Rejected, Unavailable
 from gridjobs.transport.hosts import Host
 
 _EARLIER = ".earlier1"
@@ -23,6 +23,16 @@ _FEW = 4
 
 def ledger_beside(marks_folder: str) -> str:
     return posixpath.join(posixpath.dirname(marks_folder), "seals1")
+
+
+def secrets_name(fingerprint: str) -> str:
+    """Name the file with a job's secrets, for a scheduler that would show its variables to everybody."""
+    return f"{fingerprint}.secrets"
+
+
+def sent_name(fingerprint: str) -> str:
+    """Name the file with a job's reference, for one who comes to it by its id or its key alone."""
+    return f"{fingerprint}.sent"
 
 
 class UsedKeys:
@@ -105,6 +115,16 @@ class KeyFolder:
     async def bar(self, job_id: str) -> None:
         """Claim the key for a cancelled job, so that a twin which is still on its way does not run in its place."""
         await self._create(seal.CLAIM, f"{job_id}.{int(time.time())}\n")
+
+    async def sent(self, fingerprint: str) -> JobRef | None:
+        text = await self._read(sent_name(fingerprint), 2**20)
+        with contextlib.suppress(ValueError):
+            return JobRef.parse(text.decode()) if text else None
+        return None
+
+    async def forget_secrets(self, fingerprint: str) -> None:
+        with contextlib.suppress(Rejected, Unavailable):
+            await self._host.remove(posixpath.join(self._path, secrets_name(fingerprint)))
 
     async def note_cut(self, job_id: str) -> None:
         await self._create(f"{job_id}.cut", "")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from gridjobs.families.batch.notes import fate_of
 from gridjobs.families.batch.records import Record, native_indices
 from gridjobs.families.batch.scheduler import AnyScheduler
 from gridjobs.model import ElementStatus, JobHandle, JobRef, JobState, JobStatus, Usage, split_job_name
@@ -19,7 +20,7 @@ def _moment(seconds: int) -> datetime | None:
 
 
 def _fields(scheduler: AnyScheduler, record: Record) -> dict[str, Any]:
-    fields = scheduler.fate(record)._asdict()
+    fields = fate_of(scheduler, record)._asdict()
     # A waiting job may have an expected start, and one cancelled in the queue the time of that.
     if record.nodes and fields["state"] is not JobState.QUEUED:
         fields |= {"started_at": _moment(record.started), "nodes": record.hosts}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gridjobs.concurrency import each
 from gridjobs.families.batch.accounting import Accounting
+from gridjobs.families.batch.notes import Note, Notes
 from gridjobs.families.batch.records import (
     Record,
     by_cluster,
@@ -35,13 +37,17 @@ _NONE: frozenset[int | None] = frozenset()
 
 @dataclass(slots=True)
 class TrackedJob:
-    """`records` are by native task, with a plain job's under None. `answer` is what the controller last said."""
+    """`records` are by native task, with a plain job's under None. `answer` is what the controller last said.
+
+    `awaited`: the missing tasks that are known to have started, and until when their end is looked for.
+    """
 
     records: dict[int | None, Record] = field(default_factory=dict)
     answer: Sequence[Record] | None = None
     status: JobStatus | None = None
     missing: frozenset[int | None] = _NONE
     missing_since: float | None = None
+    awaited: Mapping[int | None, tuple[Note, float]] | None = None
     is_whole: bool = False
     asked_at: float = 0.0
 
@@ -49,7 +55,10 @@ class TrackedJob:
 class Tracker:
     """Keeps what it has seen of each job, as an array's first tasks may be forgotten before the last have run."""
 
-    def __init__(self, scheduler: AnyScheduler, accounting: Accounting, lost_after: float) -> None:
+    def __init__(
+        self, scheduler: AnyScheduler, accounting: Accounting, lost_after: float, notes: Notes | None = None
+    ) -> None:
+        self._notes = notes
         self._scheduler = scheduler
         self._accounting = accounting
         self._lost_after = lost_after
@@ -97,6 +106,28 @@ class Tracker:
         return answers
 
     async def _complete(self, jobs: Mapping[JobRef, TrackedJob], cluster: str) -> GridError | None:
+        """Add what the queue does not tell. A job's own word on its end is quicker to get than the database's."""
+        if (notes := self._notes) is None:
+            return await self._ask_database(jobs, cluster)
+        gone = [ref for ref, job in jobs.items() if job.missing]
+        noted = dict(zip(gone, await each(notes.of, gone, 8), strict=True))
+        for ref in gone:
+            _add(jobs[ref], ref, (note for note in noted[ref] if note.kind in ("end", "parked") and ref.token))
+            self._await_ends(jobs[ref], ref, (note for note in noted[ref] if note.kind == "start"))
+        trouble = await self._ask_database(jobs, cluster)
+        for ref in gone:
+            for kinds in (("end", "parked"), ("cancel",)):
+                _add(jobs[ref], ref, (note for note in noted[ref] if note.kind in kinds))
+            overdue = (note for note, until in (jobs[ref].awaited or {}).values() if until <= time.monotonic())
+            _add(jobs[ref], ref, () if trouble else (replace(note, kind="lost") for note in overdue))
+        return trouble
+
+    def _await_ends(self, job: TrackedJob, ref: JobRef, starts: Iterable[Note]) -> None:
+        until, before = time.monotonic() + self._lost_after, job.awaited or {}
+        missing = ((task, note) for task, note in by_task(ref, starts).items() if task in job.missing)
+        job.awaited = {task: before.get(task, (note, until)) for task, note in missing}
+
+    async def _ask_database(self, jobs: Mapping[JobRef, TrackedJob], cluster: str) -> GridError | None:
         """Add what only the database has: purged jobs, which must be asked for, and usage, which may."""
         if any(job.missing for job in jobs.values()):
             try:
@@ -123,27 +154,17 @@ class Tracker:
         ids = dict.fromkeys(map(lookup_id, jobs))
         past = for_ids(await self._accounting.records(ids, cluster), ids)
         for ref, job in jobs.items():
-            for task, record in by_task(ref, past.get(lookup_id(ref), ())).items():
-                known = job.records.get(task)
-                if not record.is_over:
-                    continue  # The database is behind, or has missed the end.
-                if task is None and job.records and known is None:
-                    continue  # An array's task that the database still takes for a plain job.
-                if task in job.missing or (known is None and None not in job.records):
-                    job.records[task] = record
-                elif known and known.is_over and record.accounted and known.started == record.started:
-                    used = {name: getattr(record, name) for name in ("cpu_seconds", "peak_memory", "short_of_memory")}
-                    job.records[task] = replace(known, accounted=True, **used)
-            job.missing = frozenset(t for t in job.missing if t not in job.records or not job.records[t].is_over)
-            if None not in job.records and job.records:
-                job.missing -= {None}
+            _add(job, ref, past.get(lookup_id(ref), ()))
 
     def _conclude(self, ref: JobRef, job: TrackedJob) -> JobStatus | None:
         records = {task: record for task, record in job.records.items() if task not in job.missing}
+        records |= {task: note for task, (note, _) in (job.awaited or {}).items() if task in job.missing}
         job.missing_since = (job.missing_since or time.time()) if job.missing else None
         if not records:
             return None
-        gaps = {task: self._gap(job, task, records.values()) for task in job.missing if task is not None}
+        gaps = {
+            task: self._gap(job, task, records.values()) for task in job.missing - records.keys() if task is not None
+        }
         is_new, job.is_whole = job.status is None, not job.missing and not _lacks_usage(job)
         job.status = status_of(self._scheduler, ref, records, gaps)
         if is_new and job.status.state is JobState.QUEUED:
@@ -192,6 +213,33 @@ def _take(job: TrackedJob, ref: JobRef, answer: Sequence[Record]) -> None:
         )
         or _NONE
     )
+
+
+def _add(job: TrackedJob, ref: JobRef, records: Iterable[Record]) -> None:
+    """Take the ends of missing tasks, and the usage of ended ones."""
+    for task, record in by_task(ref, records).items():
+        known = job.records.get(task)
+        if not record.is_over:
+            continue  # The database is behind, or has missed the end.
+        if task is None and job.records and known is None:
+            continue  # An array's task that the database still takes for a plain job.
+        awaited = job.awaited.get(task) if job.awaited and task in job.missing else None
+        if awaited and record.accounted and record.exit_code == 0 and time.monotonic() < awaited[1]:
+            continue  # A success would have noted its end. This may be one of a parallel job's parts.
+        if task in job.missing or (known is None and None not in job.records):
+            job.records[task] = record
+        elif known and known.is_over and record.accounted and _is_same_run(known, record):
+            used = {name: getattr(record, name) for name in ("cpu_seconds", "peak_memory", "short_of_memory")}
+            job.records[task] = replace(known, accounted=True, **used)
+    job.missing = frozenset(t for t in job.missing if t not in job.records or not job.records[t].is_over)
+    if None not in job.records and job.records:
+        job.missing -= {None}
+
+
+def _is_same_run(known: Record, accounted: Record) -> bool:
+    if isinstance(known, Note):
+        return accounted.started <= known.started and known.ended <= accounted.ended
+    return known.started == accounted.started
 
 
 def _lacks_usage(job: TrackedJob) -> bool:

@@ -6,9 +6,8 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-from urllib.parse import unquote
 
 from gridjobs.backends.slurm import sbatch
 from gridjobs.backends.slurm.commands import decode
@@ -17,7 +16,7 @@ from gridjobs.backends.slurm.records import Node, Partition, Record
 from gridjobs.backends.slurm.request import Request
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.transport import Transport, error_from
-from gridjobs.families.batch.commands import Runner, plain
+from gridjobs.families.batch.commands import Runner, batches, plain
 from gridjobs.families.batch.records import for_ids
 from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE
 from gridjobs.families.batch.scheduler import NoAccounting, Search
@@ -29,20 +28,12 @@ _PARSABLE = re.compile(r"^(\d+)(?:;([\w.-]+))?$", re.ASCII | re.MULTILINE)
 _NOT_CANCELLED = re.compile(r"error on job id (\d+\w*): (?!.*already complet|Invalid job id)(.+)")
 # Unless states are named, sacct leaves out a job that was cancelled before it was eligible to run.
 _ALL_STATES = "PD,R,S,RQ,CD,CA,F,TO,NF,PR,BF,DL,OOM"
-# Over SSH a whole command is one argument, and Linux allows that 128 kB.
-_ARGUMENT_BYTES = 60_000
 # While the controller's queue is full, sbatch tries again for two minutes. It must be over before we look for the job.
 _SBATCH_SECONDS = 200
 
 
 def _on(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
-
-
-def _batches(values: Collection[str]) -> Iterator[list[str]]:
-    items = list(values)
-    size = max(_ARGUMENT_BYTES // (max((len(item.encode()) for item in items), default=0) + 1), 1)
-    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def _sbatch_line(request: Request) -> list[str]:
@@ -59,8 +50,6 @@ class CommandTransport(Transport):
         super().__init__(settings, settings.max_array_size)
         self._host = host
         self._runner = Runner(SUITE, host, settings.bin_dir)
-        self._user: str | None = None
-        self._url_user = unquote(settings.address.username or "")
         self._config: str | None = None
         self._zone_offset: int | None = None
         self._own_rows: dict[int, Record] = {}
@@ -72,11 +61,7 @@ class CommandTransport(Transport):
         return f"Slurm {await self._runner.release() or 'of an unknown release'}"
 
     async def user(self) -> str:
-        if self._user is None:
-            done = await self._host.run(["id"])
-            found = re.search(r"uid=\d+\(([^)]+)\)", done.out)
-            self._user = found[1] if found else self._url_user
-        return self._user
+        return await self._runner.user(self.settings.address.username)
 
     async def submit(self, request: Request) -> tuple[str, str]:
         done = await self._runner.run(
@@ -142,7 +127,7 @@ class CommandTransport(Transport):
         listed = await self._squeue([selection, *(_on(cluster) or ["--local"])])
         found = await asyncio.to_thread(for_ids, listed, ids)
         moved = [job_id for job_id, records in found.items() if any("REVOKED" in r.state for r in records)]
-        for batch in _batches([*moved, *(job_id for job_id in ids if job_id not in found and len(ids) > 1)]):
+        for batch in batches([*moved, *(job_id for job_id in ids if job_id not in found and len(ids) > 1)]):
             found |= for_ids(await self._squeue([f"--jobs={','.join(batch)}", *_on(cluster)]), batch)
         return found
 
@@ -166,7 +151,7 @@ class CommandTransport(Transport):
 
     async def ended(self, ids: Collection[str], cluster: str) -> list[Record]:
         records = []
-        for batch in _batches(ids):
+        for batch in batches(ids):
             records += await self._sacct([f"--jobs={','.join(batch)}", *_on(cluster)])
         return records
 
@@ -178,13 +163,13 @@ class CommandTransport(Transport):
         selection += ["--allclusters"] if search.all_clusters and not search.cluster else []
         selection += ["--allusers"] if search.user is None else []
         records = []
-        for names in [[f"--name={','.join(batch)}"] for batch in _batches(search.names)] or [[]]:
+        for names in [[f"--name={','.join(batch)}"] for batch in batches(search.names)] or [[]]:
             records += await self._sacct([*selection, *names])
         return records
 
     async def cancel(self, ids: Sequence[str], cluster: str) -> Mapping[str, GridError]:
         refusals: dict[str, GridError] = {}
-        for batch in _batches(ids):
+        for batch in batches(ids):
             done = await self._runner.run(["scancel", *_on(cluster), *batch])
             found = _NOT_CANCELLED.findall(done.err)
             if done.code and "error on job id" not in done.err:

@@ -1,0 +1,1 @@
+"""Grid Engine and its descendants, by their commands."""

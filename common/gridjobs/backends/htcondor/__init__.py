@@ -1,0 +1,1 @@
+"""HTCondor, by its commands, on a pool whose nodes share a file system."""
