@@ -5,38 +5,33 @@ UV := $(VENVS)/uv/bin/uv
 MAIN := $(VENVS)/main/bin
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 ON_OLDEST_PREFECT := flow_retry or encloses or stored_record or (deferred_run_holds and local)
-SUITES := engines slurm labs rest
 OLDER_AIRFLOWS := 2.11 3.1 3.0 3.2
+BUSY_SUITES := airflow-newest suite-slurm suite-rest prefect-newest $(addprefix airflow-,$(OLDER_AIRFLOWS))
 QUICK := lifecycle backends/local backends/ai
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going --jobs --output-sync
-IN_TURN := $(MAKE) --no-print-directory --keep-going --jobs=1
 export UV_SYSTEM_CERTS := 1
 # The tests start hundreds of Pythons, which would each compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: older-airflows airflow-newest prefect-newest demo test $(addprefix suite-,$(SUITES)) test-quick $(addprefix quick-,$(QUICK) others) test-lowest bench soak lint lock clean
+.PHONY: busy-suites airflow-newest prefect-newest demo test suite-labs suite-slurm suite-rest test-quick $(addprefix quick-,$(QUICK) others) test-lowest bench soak lint lock clean
 
 demo: $(VENVS)/demo/.ready
 	@$(VENVS)/demo/bin/python example_dags/run_demo.py
 
 test: $(VENVS)/main/.ready $(VENVS)/prefect/.ready $(VENVS)/ai/.ready
 	$(MAIN)/python -m tests.support.servers
-	$(SIDE_BY_SIDE) $(addprefix suite-,$(SUITES))
-	$(MAKE) --no-print-directory older-airflows
+	$(SIDE_BY_SIDE) suite-labs busy-suites
 
-# Side by side, as each mostly waits for its servers. The newest Prefect cannot share an environment with Airflow.
-suite-engines:
-	$(IN_TURN) airflow-newest prefect-newest
+# Three at a time, the longest first: more would starve two cores. The labs' tests mostly wait, and so run beside them.
+busy-suites:
+	MAKEFLAGS= make --no-print-directory --keep-going --jobs=3 --output-sync $(BUSY_SUITES)
 
 airflow-newest:
 	$(MAIN)/pytest tests/airflow
 
+# It cannot share an environment with Airflow.
 prefect-newest:
 	$(VENVS)/prefect/bin/pytest tests/prefect
-
-# Two at a time, and after the rest: beside those suites, they would starve two cores.
-older-airflows: $(VENVS)/main/.ready
-	$(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync $(addprefix airflow-,$(OLDER_AIRFLOWS))
 
 # The tests run in the main environment, and the Airflow that they drive in its own.
 airflow-%: $(VENVS)/main/.ready $(VENVS)/airflow-%/.ready
@@ -84,7 +79,7 @@ lock: $(UV)
 	$(COMPILE) requirements/tools.in --extra prefect --extra backends -o requirements/prefect.txt
 	for release in $(OLDER_AIRFLOWS); do $(COMPILE) requirements/airflow-$$release.in --extra airflow --extra ssh -o requirements/airflow-$$release.txt || exit; done
 	$(COMPILE) requirements/ai.in -o requirements/ai.txt
-	$(COMPILE) requirements/bench.in --extra airflow --extra ssh --constraint requirements/main.txt -o requirements/bench.txt
+	$(COMPILE) requirements/bench.in --extra airflow --extra ssh --extra kubernetes --constraint requirements/main.txt -o requirements/bench.txt
 	$(COMPILE) requirements/lowest.in --extra airflow --extra backends --resolution lowest-direct -o requirements/lowest.txt
 
 clean:

@@ -33,7 +33,7 @@ def get_provider_info() -> dict[str, Any]:
     return {
         "package-name": "gridjobs",
         "name": "gridjobs",
-        "description": "Jobs on Slurm, Google Batch, DeepSquare, TES and AI clusters as Airflow tasks.",
+        "description": "Jobs on batch schedulers, Kubernetes, Google Batch, TES and AI clusters as Airflow tasks.",
         "versions": [version("gridjobs")],
         "connection-types": connection_types(),
         "extra-links": ["airflow_provider_grid.links.JobLink"],

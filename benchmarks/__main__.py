@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import airflow_cost, chart, latency, packs, past_runs, project, quiet, throughput, triggerer
+from benchmarks import airflow_cost, chart, latency, other_systems, packs, past_runs, project, quiet, throughput, triggerer
 from tests.support.common import ROOT
 
 SCENARIOS = (
@@ -23,6 +23,8 @@ SCENARIOS = (
     triggerer.triggerer,
     airflow_cost.airflow_cost,
     project.project,
+    other_systems.kubernetes,
+    other_systems.schedulers,
 )
 
 

@@ -3,6 +3,7 @@ import os
 import pkgutil
 import tempfile
 
+import pytest
 from hypothesis import settings
 
 import gridjobs
@@ -23,4 +24,5 @@ for _module in pkgutil.walk_packages(gridjobs.__path__, "gridjobs."):
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("tests.support.same_everywhere")
 pytest_plugins = ["tests.support.fixtures", "tests.support.slurm", "tests.support.labs"]

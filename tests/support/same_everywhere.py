@@ -48,7 +48,7 @@ class SameEverywhere:
     async def test_rows_get_their_own_files_and_a_failed_one_alone_runs_again(self, cluster, tmp_path):
         write(tmp_path, {f"{name}.in": name for name in "abc"})
         spec = JobSpec(
-            command='[ $S$GRID_ATTEMPT != b1 ] || exit 7; tr a-z A-Z <$S.in >$S.out; echo $GRID_ATTEMPT >"$GRID_RESULT"',
+            command='[ $S$GRID_ATTEMPT != b1 ] || exit 7; tr a-z A-Z <$S.in >$S.out; echo $GRID_ATTEMPT >$GRID_RESULT',
             array={0: {"S": "a"}, 4: {"S": "b"}, 5: {"S": "c"}},
             max_parallel=2,
             inputs=[f"{tmp_path}/{{S}}.in"],
@@ -93,7 +93,7 @@ class SameEverywhere:
         assert (await gridjobs.arun(spec, on=cluster)).result == ["ours", "1.2"]
 
     async def test_the_cache_and_right_sizing_remember(self, cluster):
-        hold = "python3 -c 'import time; data = b\"x\" * (40 << 20); time.sleep(3)'"
+        hold = "python3 -c 'import time; data = b\"x\" * (40 << 20); time.sleep(6)'"
         spec = JobSpec(name=uuid.uuid4().hex, command=f'{hold}; echo $$ >"$GRID_RESULT"', memory="4G", time_limit="2h")
         options = {"cache": True, "right_size": {"min_runs": 1}}
         first, second = [await gridjobs.arun(spec, on=cluster, **options) for _ in range(2)]

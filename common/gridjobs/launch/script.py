@@ -41,7 +41,7 @@ class Stage:
     `launcher`: words that start one copy of the rest for each rank; `rank_variables` are set in each copy.
     `container`: words that run the rest in the image, which must see the folder `$GRID_TMP`.
     `forward`: signals that reach only the script and are passed on. Any other is taken to reach the program too.
-    `ends_by`: one of those by which the cluster takes a job away. The job has then failed, whatever its program says.
+    `ends_by`: one of those by which the cluster takes a job away. All its processes get it, and it cannot succeed.
     `kill_after`: for a cluster without time limits, seconds (or an expression) after which the script ends the
     program, prints `TIME_LIMIT_MARK` and exits with `TIME_LIMIT_CODE`.
     `on_start`, `on_exit`: lines for the script's start and end; the latter see the exit code as `$grid_code`.
@@ -284,7 +284,8 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
     yield f"{{ (trap - INT QUIT; exec $grid_env {program} <&3 3<&-) & }} 3<&0; grid_pid=$!"
     yield from (f"trap 'grid_woken=1; kill -s {name} $grid_pid 2>/dev/null' {name}" for name in stage.forward)
     if name := stage.ends_by:
-        yield f"grid_taken=; trap 'grid_woken=1; grid_taken=1; kill -s {name} $grid_pid 2>/dev/null' {name}"
+        to_all = f"{{ kill -s {name} $(grid_tree $grid_pid); }} 2>/dev/null"
+        yield from (_TREE, f"grid_taken=; trap 'grid_woken=1; grid_taken=1; {to_all}' {name}")
     if job.warn_after is not None:
         yield _timer("grid_warner", job.warn_after, ': >"$GRID_STOP_FILE"; kill -s USR1 $grid_pid')
     if stage.kill_after is not None:

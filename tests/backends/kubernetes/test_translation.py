@@ -14,8 +14,9 @@ from tests.support.common import GOLDEN
 
 
 def rendered(settings=None, **fields):
-    with gridjobs.connect_blocking(**{"url": "kubernetes://", **(settings or {})}) as cluster:
-        return cluster.render(JobSpec(**{"command": "true", **fields}))[0]["items"]
+    settings = dict(settings or {})
+    with gridjobs.connect_blocking(settings.pop("url", "kubernetes://"), **settings) as cluster:
+        return cluster.render(JobSpec(**{"command": "true", **fields}))["items"]
 
 
 def test_resources_are_those_of_a_pods_ranks():

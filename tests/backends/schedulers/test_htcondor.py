@@ -61,8 +61,8 @@ async def test_fields_and_native_lines_reach_the_job(lab, cluster):
 
 
 async def test_a_mistyped_line_is_refused_before_anything_is_queued(cluster):
-    with pytest.raises(InvalidSpec, match="no submit command 'request_memroy'"):
-        await cluster.submit(JobSpec(command="true", name="mistyped", **lines(request_memroy="1G")))
+    with pytest.raises(InvalidSpec, match="no submit command 'requirments'"):
+        await cluster.submit(JobSpec(command="true", name="mistyped", **lines(requirments="true")))
     assert not await cluster.jobs(name="mistyped")
 
 

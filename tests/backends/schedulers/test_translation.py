@@ -16,7 +16,7 @@ from tests.support.common import GOLDEN
 
 def rendered(url, settings=None, **fields):
     with gridjobs.connect_blocking(url, **(settings or {})) as cluster:
-        return cluster.render(JobSpec(**fields))[0]
+        return cluster.render(JobSpec(**fields))
 
 
 def qsub(settings=None, **fields):

@@ -56,6 +56,8 @@ class GridEngine(CommandScheduler[GridEngineSettings, Record, Request]):
     )
     actions = frozenset({"hold", "release", "history", "capacity"})
     filters = ("user", "partition")
+    # The file appears only with the first job that ends, also after it has been rotated.
+    no_history_seconds = 5.0
     fate = staticmethod(decode.fate)
     _per_job: frozenset[str] | None = None
 

@@ -22,7 +22,7 @@ JOB_ATTRIBUTES = (
     "QDate,JobCurrentStartDate,EnteredCurrentStatus,NumJobStarts,RemoteHost,LastRemoteHost,ExitCode,ExitBySignal,"
     "ExitSignal,HoldReason,HoldReasonCode,LastHoldReason,LastHoldReasonCode,RemoveReason,LastRejMatchReason,"
     "RequestCpus,RequestMemory,ResidentSetSize_RAW,RemoteUserCpu,RemoteSysCpu,JobMaterializeNextProcId,"
-    "JobMaterializePaused"
+    "JobMaterializePaused,GridTimeLimit"
 )
 SLOT_ATTRIBUTES = "Machine,SlotType,State,Cpus,Memory,GPUs,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs,GPUs_DeviceName"
 _OVER_TIME = (46, 47)
@@ -31,11 +31,11 @@ _FACTORY_REMOVED = 3
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Record(records.Record):
-    """`hold` is the code of a hold that lasts, or for which the job was removed. `is_evicted`: it had run before."""
+    """`hold` is the code of a hold that lasts, or for which the job was removed. `cause`: why it removed itself."""
 
     status: int
     hold: int = 0
-    is_evicted: bool = False
+    cause: Cause | None = None
 
     @property
     def is_over(self) -> bool:
@@ -70,6 +70,13 @@ def _of_the_cluster(ad: Ad) -> dict[str, Any]:
     }
 
 
+def _own_removal(ad: Ad) -> Cause | None:
+    ran = _number(ad, "EnteredCurrentStatus") - _number(ad, "JobCurrentStartDate")
+    if ad.get("LastJobStatus") == IDLE:
+        return Cause.PREEMPTED
+    return Cause.TIME_LIMIT if 0 < _number(ad, "GridTimeLimit") <= ran else None
+
+
 def record(ad: Ad, *, is_past: bool) -> Record:
     common, status, before = _of_the_cluster(ad), ad["JobStatus"], ad.get("LastJobStatus")
     held = "Hold" if status == HELD else "LastHold" if (status, before) == (REMOVED, HELD) else ""
@@ -83,7 +90,7 @@ def record(ad: Ad, *, is_past: bool) -> Record:
         status=status,
         state=(str(status),),
         hold=0 if is_removed else hold,
-        is_evicted=(status, before) == (REMOVED, IDLE) and "PeriodicRemove" in reason and bool(node),
+        cause=_own_removal(ad) if status == REMOVED and node and "PeriodicRemove" in reason else None,
         reason=reason.strip(),
         exit_code=ad.get("ExitCode"),
         signal=_number(ad, "ExitSignal") if ad.get("ExitBySignal") else 0,
@@ -129,8 +136,9 @@ def fate(record: Record) -> Fate:
         return by_exit(record.exit_code or 0, record.signal)
     if record.is_over and record.hold:
         return _parked(record)
-    if record.is_over and record.is_evicted:
-        return Fate(JobState.FAILED, Cause.PREEMPTED, reason="the job was evicted, and not run again")
+    if record.is_over and record.cause:
+        what = "passed its time limit" if record.cause is Cause.TIME_LIMIT else "was evicted, and not run again"
+        return Fate(JobState.FAILED, record.cause, reason=f"the job {what}")
     if record.is_over and "condor_rm" not in record.reason and record.reason:
         return Fate(JobState.FAILED, Cause.UNKNOWN if record.nodes else Cause.NEVER_STARTED, reason=record.reason)
     if record.is_over:

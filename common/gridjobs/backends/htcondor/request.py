@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gridjobs.backend import Submission
-from gridjobs.backends.htcondor.decode import HELD, IDLE, WANTED_HOLDS
+from gridjobs.backends.htcondor.decode import HELD, IDLE, RUNNING, WANTED_HOLDS
 from gridjobs.backends.htcondor.settings import HTCondorSettings
 from gridjobs.families.batch import request
 from gridjobs.families.batch.draft import Draft
@@ -34,7 +34,7 @@ _OURS = {
     "getenv": "env",
 }
 _FIELD_OF = {"request_cpus": "cpus", "request_memory": "memory", "request_disk": "disk", "request_gpus": "gpus"}
-_FIELD_OF |= {"allowed_execute_duration": "time_limit", "accounting_group": "account", "require_gpus": "gpu_type"}
+_FIELD_OF |= {"accounting_group": "account", "require_gpus": "gpu_type"}
 _RUN_AGAIN = ("max_retries", "retry_until", "on_exit_remove", "periodic_release", "retry_request_memory")
 
 
@@ -71,7 +71,7 @@ def _resources(draft: Draft, native: Mapping[str, str]) -> dict[str, str]:
         "request_disk": spec.disk and f"{spec.disk.mib * ranks}M",
         "request_gpus": (spec.gpus or 0) * ranks,
         "require_gpus": spec.gpu_type and f'regexp("(?<![a-z0-9]){spec.gpu_type}(?![a-z0-9])", DeviceName, "i")',
-        "allowed_execute_duration": spec.time_limit and math.ceil(spec.time_limit.total_seconds()),
+        "+GridTimeLimit": spec.time_limit and math.ceil(spec.time_limit.total_seconds()),
         "accounting_group": spec.account,
     }
     gives_way = [name for name in native if name in _FIELD_OF and draft.is_sites(_FIELD_OF[name])]
@@ -84,6 +84,9 @@ def _policy(job: Submission, native: Mapping[str, str]) -> dict[str, str]:
     if release := native.get("periodic_release"):
         parked += f" && ({release}) =!= true"
     removals, lines = [native.get("periodic_remove"), parked], {}
+    if job.spec.time_limit:
+        # allowed_execute_duration is never enforced on a job that starts within the second in which it is placed.
+        removals.append(f"JobStatus == {RUNNING} && time() - JobCurrentStartDate > GridTimeLimit")
     if job.pack:
         for name in (name for name in _RUN_AGAIN if name in native):
             raise InvalidSpec(f"{name} would run a pack's finished elements again; use the option resubmit")

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Collection
 from gridjobs.families.batch.records import Record
 from gridjobs.families.batch.scheduler import AnyScheduler, NoAccounting, Search
 
-_ASK_AGAIN_AFTER = 600.0
 
 
 class Accounting:
@@ -32,5 +31,5 @@ class Accounting:
         try:
             return await call() if self.exists else []
         except NoAccounting:
-            self._absent_until = time.monotonic() + _ASK_AGAIN_AFTER
+            self._absent_until = time.monotonic() + self._scheduler.no_history_seconds
             return []

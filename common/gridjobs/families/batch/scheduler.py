@@ -55,6 +55,8 @@ class Scheduler(ABC, Generic[S, R, Q]):
     """Its history is late, or leaves jobs out, so `notes` are written and read."""
     poll_interval = 10.0
     """Seconds between status calls when nothing else tells of a change."""
+    no_history_seconds = 600.0
+    """For how long a cluster is believed that says it has no history."""
     scan_seconds = 6 * 86400.0
     """How much of the history can be listed in full: just under the shortest limit that sites commonly set."""
 

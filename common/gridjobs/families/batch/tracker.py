@@ -32,6 +32,8 @@ _WORTH_USAGE_SECONDS = 10
 _USAGE_PAUSES = (0.2, 0.5, 1.0)
 _USAGE_TIMEOUT = 10.0
 _USAGE_REST = 60.0
+_USED = ("cpu_seconds", "peak_memory", "short_of_memory")
+_NOT_NOTED = (*_USED, "cpus", "memory", "submitted", "user", "partition")
 _NONE: frozenset[int | None] = frozenset()
 
 
@@ -229,7 +231,7 @@ def _add(job: TrackedJob, ref: JobRef, records: Iterable[Record]) -> None:
         if task in job.missing or (known is None and None not in job.records):
             job.records[task] = record
         elif known and known.is_over and record.accounted and _is_same_run(known, record):
-            used = {name: getattr(record, name) for name in ("cpu_seconds", "peak_memory", "short_of_memory")}
+            used = {name: getattr(record, name) for name in (_NOT_NOTED if isinstance(known, Note) else _USED)}
             job.records[task] = replace(known, accounted=True, **used)
     job.missing = frozenset(t for t in job.missing if t not in job.records or not job.records[t].is_over)
     if None not in job.records and job.records:
