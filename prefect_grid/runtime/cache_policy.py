@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from prefect.cache_policies import NO_CACHE, CachePolicy
@@ -11,7 +11,7 @@ from prefect.utilities.hashing import hash_objects
 
 @dataclass
 class _WithCode(CachePolicy):
-    policy: CachePolicy = NO_CACHE
+    policy: CachePolicy = field(default_factory=lambda: NO_CACHE)
 
     def compute_key(self, task_ctx: Any, inputs: Any, flow_parameters: Any, **kwargs: Any) -> str | None:
         key = self.policy.compute_key(task_ctx=task_ctx, inputs=inputs, flow_parameters=flow_parameters, **kwargs)

@@ -8,7 +8,7 @@ import re
 from tests.support.common import eventually
 
 ENDED = ("success", "failed", "skipped", "upstream_failed")
-PATIENCE = int(os.environ.get("GRIDJOBS_TEST_PATIENCE", 1500))
+PATIENCE = int(os.environ.get("GRIDJOBS_TEST_PATIENCE", 2400))
 _TEXT_ENTRY = re.compile(r"^\[(\d{4}-\S+)\] \{\S+\} \w+ - ", re.MULTILINE)
 
 

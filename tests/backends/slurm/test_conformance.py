@@ -6,7 +6,7 @@ from tests.backends.slurm.routes import EVERYWHERE
 from tests.support.conformance import conformance_runs
 from tests.support.sshd import make_key
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")

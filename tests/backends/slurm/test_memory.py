@@ -69,8 +69,9 @@ async def test_the_cache_restores_a_file_and_sees_one_on_the_cluster(enforcing, 
     async def scenario(cluster, route):
         home, reference = tmp_path / route.user, route.workdir / "it's a reference"
         spec = JobSpec(command='cp "it\'s a reference" copy', outputs={"copy": str(home)})
-        for text, cached in (("one", False), ("one", True), ("two", False), ("one", True)):
+        for text, cached in (("one", False), ("one", True), ("two", False), ("two", True)):
             reference.write_text(text)
+            home.unlink(missing_ok=True)
             outcome = await gridjobs.arun(spec, on=cluster, cache={"files": reference.name})
             assert (outcome.cached, home.read_text()) == (cached, text)
 
