@@ -47,9 +47,11 @@ def test_a_job_and_its_output_outlive_triggerers_that_stop_die_and_stall(scene):
 
     stopping = threading.Thread(target=airflow.stop, args=("triggerer.1", True))
     stopping.start()
-    while stopping.is_alive():
+    # Not for longer: after ten seconds Airflow kills what is left of it, and may drop the last lines that it logged.
+    for _ in range(5):
         feed.add()
         stopping.join(1)
+    stopping.join()
     airflow.start("triggerer.2", "fragile")
     feed.settle(task)
     assert "time-out of 2m passed, so it was cancelled" in timed.wait("failed").log()
