@@ -14,6 +14,7 @@ from tests.support.common import GOLDEN
 from tests.support.prefect import FlowRun
 
 STORED = json.loads((GOLDEN / "prefect_blocks.json").read_text())
+STORED |= json.loads((GOLDEN / "prefect_blocks-schedulers.json").read_text())
 
 
 def test_every_backend_has_a_block_with_its_settings_and_secrets():
