@@ -4,7 +4,18 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import airflow_cost, chart, latency, other_systems, packs, past_runs, project, quiet, throughput, triggerer
+from benchmarks import (
+    airflow_cost,
+    chart,
+    latency,
+    other_systems,
+    packs,
+    past_runs,
+    project,
+    quiet,
+    throughput,
+    triggerer,
+)
 from tests.support.common import ROOT
 
 SCENARIOS = (

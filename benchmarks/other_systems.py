@@ -66,7 +66,9 @@ def kubernetes() -> Iterator[Row]:
             calls, delays = asyncio.run(_on_kubernetes(lab, ends))
         finally:
             watch.kill()
-    yield compared(f"calls for {WAITS} waits on Kubernetes", calls, "polling each every 10 s", WAITS * 6, 1 / 20, "a minute")
+    yield compared(
+        f"calls for {WAITS} waits on Kubernetes", calls, "polling each every 10 s", WAITS * 6, 1 / 20, "a minute"
+    )
     ours = f"median {statistics.median(delays):.2f} s, most {max(delays):.2f} s"
     yield Row("a Job's end to return, among them", ours, "", "1 s", max(delays) <= 1)
 
@@ -93,4 +95,6 @@ def schedulers() -> Iterator[Row]:
     with scheduler_lab("gridengine") as one, scheduler_lab("htcondor") as other:
         few, many = asyncio.run(measure([one, other]))
     for title, less, more in zip(("Grid Engine", "HTCondor"), few, many, strict=True):
-        yield Row(f"commands for {WAITS} waits on {title}", f"{more} a minute", f"2 waits: {less}", "no more", more <= less)
+        yield Row(
+            f"commands for {WAITS} waits on {title}", f"{more} a minute", f"2 waits: {less}", "no more", more <= less
+        )

@@ -48,7 +48,7 @@ class SameEverywhere:
     async def test_rows_get_their_own_files_and_a_failed_one_alone_runs_again(self, cluster, tmp_path):
         write(tmp_path, {f"{name}.in": name for name in "abc"})
         spec = JobSpec(
-            command='[ $S$GRID_ATTEMPT != b1 ] || exit 7; tr a-z A-Z <$S.in >$S.out; echo $GRID_ATTEMPT >$GRID_RESULT',
+            command="[ $S$GRID_ATTEMPT != b1 ] || exit 7; tr a-z A-Z <$S.in >$S.out; echo $GRID_ATTEMPT >$GRID_RESULT",
             array={0: {"S": "a"}, 4: {"S": "b"}, 5: {"S": "c"}},
             max_parallel=2,
             inputs=[f"{tmp_path}/{{S}}.in"],

@@ -233,6 +233,8 @@ class Run:
             job.redo = False
             self.reporter.info(f"Found job {handle.id} of an earlier try on {job.cluster}")
         if _is_overdue(job):
+            if status.reason:
+                self.reporter.warning(f"Job {handle.id} is still queued at its queue_timeout: {status.reason}")
             stopping.mark([job], "queue_timeout")
 
     def _mark_stops(self, record: Record) -> None:

@@ -52,12 +52,19 @@ def test_the_connections_template_and_the_jobs_add_up():
         ({}, {"options": {"kubernetes": {"volume": {}}}}, InvalidSpec, "volumes"),
         ({}, {"labels": {"team": "a b"}}, InvalidSpec, "label team"),
         ({}, {"nodes": 2, "array": 2}, Unsupported, "either"),
+        ({}, {"command": None, "script": "#SBATCH -a 1-2\ntrue"}, InvalidSpec, "Kubernetes does not read"),
         ({}, {"outputs": ["a"]}, Unsupported, "files"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(settings, fields, error, words):
     with pytest.raises(error, match=words):
         rendered(settings, **fields)
+
+
+def test_checkpoints_need_a_volume(tmp_path):
+    cluster = gridjobs.connect("kubernetes://", kubeconfig=str(tmp_path / "none"))
+    with pytest.raises(InvalidSpec, match="checkpoints need"):
+        gridjobs.run(JobSpec(command="true", time_limit="1h"), on=cluster, checkpoint=True)
 
 
 async def test_a_missing_kubeconfig_is_named(tmp_path):

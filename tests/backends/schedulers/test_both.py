@@ -8,7 +8,7 @@ import pytest
 import gridjobs
 from gridjobs import JobSpec
 from tests.support.docs import run_examples
-from tests.support.same_everywhere import SameEverywhere, ended, lines_of, with_reason
+from tests.support.same_everywhere import SameEverywhere, ended, lines_of, until, with_reason
 
 pytestmark = pytest.mark.slow
 HELD = {"gridengine": {"h": True}, "htcondor": {"hold": True}}
@@ -24,6 +24,24 @@ async def test_a_held_job_waits_until_it_is_released(cluster):
     await cluster.hold(handle)
     await cluster.release(handle)
     assert await lines_of(cluster, await cluster.wait(handle, 400)) == ["ran"]
+
+
+async def test_a_hold_keeps_an_arrays_later_elements_back_and_spares_the_one_that_runs(cluster, scratch):
+    line = f"touch {scratch}/$GRID_ARRAY_INDEX; until [ -e {scratch}/go ]; do sleep 0.2; done"
+    handle = await cluster.submit(JobSpec(command=line, array=2, max_parallel=1))
+    await until(lambda: asyncio.to_thread((scratch / "0").exists))
+    await cluster.hold(handle)
+    (scratch / "go").touch()
+
+    async def first_has_ended():
+        return (await cluster.status(handle)).elements[0].state == "succeeded"
+
+    await until(first_has_ended)
+    # A job that was sent later has run, so the scheduler has passed the element over.
+    await ended(cluster, command="true")
+    assert not (scratch / "1").exists()
+    await cluster.release(handle)
+    assert (await cluster.wait(handle, 400)).state == "succeeded"
 
 
 async def test_a_job_that_is_cancelled_in_the_queue_stays_cancelled_under_its_key(cluster, connect):
@@ -53,7 +71,7 @@ async def test_a_job_that_is_attached_or_listed_shows_each_elements_own_output(l
     status = await ended(cluster, command="echo element $GRID_ARRAY_INDEX", array=[3, 4, 9], name="listed")
     last = 3 if lab.name == "gridengine" else 2
     async with connect(weight=2) as other:
-        assert await lines_of(other, await other.attach(status.handle.id), element=last) == ["element 9"]
+        assert await lines_of(other, await other.attach(status.handle.id), element=9) == ["element 9"]
         assert await lines_of(other, await other.attach(f"{status.handle.id}.{last}")) == ["element 9"]
 
 

@@ -38,7 +38,7 @@ async def accounted(lab, job_id):
 
 async def test_an_existing_script_keeps_its_lines_and_its_shell(lab, cluster, scratch):
     (scratch / "job.sh").write_text(SCRIPT)
-    python = "#$ -S /usr/bin/python3\nprint(6 * 7)\n"
+    python = "#!/bin/sh\n#$ -S /usr/bin/python3\nprint(6 * 7)\n"
     text, by_path, other_shell = await asyncio.gather(
         ended(cluster, script=SCRIPT),
         ended(cluster, script_path=str(scratch / "job.sh"), workdir=str(scratch)),
@@ -50,6 +50,20 @@ async def test_an_existing_script_keeps_its_lines_and_its_shell(lab, cluster, sc
     assert {path.name for path in scratch.glob("logs/*4*")} >= {"align.4.err", f"align.o{by_path.handle.id}.4"}
     assert await lines_of(cluster, other_shell) == ["42"]
     assert "h_rt=240,h_vmem=1G -pe smp 2" in await accounted(lab, text.handle.id)
+
+
+async def test_elements_that_share_a_log_show_their_own_lines_and_a_log_that_cannot_be_opened_is_named(
+    cluster, scratch
+):
+    shared, closed = await asyncio.gather(
+        ended(cluster, script='#$ -t 1-2 -o all.log\necho "task $SGE_TASK_ID"', workdir=str(scratch)),
+        ended(cluster, script="#$ -o /etc/log\necho hi"),
+    )
+    assert await lines_of(cluster, shared) == ["[1] task 1", "[2] task 2"]
+    assert sorted((scratch / "all.log").read_text().splitlines()) == ["task 1", "task 2"]
+    assert (closed.state, await lines_of(cluster, closed)) == ("failed", ["gridjobs: cannot write the log /etc/log"])
+    with pytest.raises(Rejected, match="/etc/logs"):
+        await cluster.submit(JobSpec(script="#$ -o /etc/logs/\necho hi"))
 
 
 async def test_the_accounting_alone_gives_the_same_verdicts(lab, cluster, connect, scratch):

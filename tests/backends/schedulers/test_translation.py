@@ -13,6 +13,8 @@ from gridjobs.families.batch import notes, seals
 from gridjobs.model import JobHandle
 from tests.support.common import GOLDEN
 
+BY_POSITION = {"htcondor": {"environment": "P=$(Process)"}}
+
 
 def rendered(url, settings=None, **fields):
     with gridjobs.connect_blocking(url, **(settings or {})) as cluster:
@@ -55,6 +57,9 @@ def test_any_indices_become_a_range_that_grid_engine_takes(array, tasks):
         ("htcondor://", {"command": "true", "workdir": "/a/$(b)"}, InvalidSpec, "macro"),
         ("htcondor://", {"command": "true", "options": {"htcondor": {"Queue": 2}}}, InvalidSpec, "see array"),
         ("htcondor://", {"command": "true", "options": {"htcondor": {"rank": "1\nqueue"}}}, InvalidSpec, "one line"),
+        ("htcondor://", {"script": "#$ -t 1-2\ntrue"}, InvalidSpec, "HTCondor does not read"),
+        ("gridengine://", {"script": "#SBATCH --array=1-2\ntrue"}, InvalidSpec, "Grid Engine does not read"),
+        ("htcondor://", {"command": "true", "array": 2, "options": BY_POSITION}, InvalidSpec, "uses Process"),
         ("htcondor://host", {"command": "true"}, InvalidSettings, r"htcondor\+ssh://HOST"),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import posixpath
 import re
 import time
@@ -27,8 +28,8 @@ from gridjobs.transport.hosts import Host
 
 _HINTS = {
     "no suitable queues": "no queue could ever run it; if one could, give the option w as 'n'",
-    "parallel environment": "the setting parallel_environment must be one of `qconf -spl`",
-    "unknown resource": "the settings memory_resource and gpu_resource must be among `qconf -sc`",
+    "parallel environment": "the script's -pe, or else the setting parallel_environment, must be one of `qconf -spl`",
+    "unknown resource": "each -l, and the settings memory_resource and gpu_resource, must be among `qconf -sc`",
 }
 _MOST_TASKS = 75_000
 
@@ -55,6 +56,7 @@ class GridEngine(CommandScheduler[GridEngineSettings, Record, Request]):
         prefix=("env", "TZ=UTC", "LC_ALL=C"),
     )
     actions = frozenset({"hold", "release", "history", "capacity"})
+    directive = "#$"
     filters = ("user", "partition")
     # The file appears only with the first job that ends, also after it has been rotated.
     no_history_seconds = 5.0
@@ -71,6 +73,7 @@ class GridEngine(CommandScheduler[GridEngineSettings, Record, Request]):
         return numbering(spec)
 
     def read_header(self, spec: JobSpec, script: str | None = None) -> JobSpec:
+        super().read_header(spec, script)
         written = options.of_script(script or spec.script or "")
         written |= options.of_mapping(spec.options.get(self.settings.backend_name, {}))
         said, given = options.fields_of(written, self.settings, spec.ranks), spec.given()
@@ -159,13 +162,19 @@ class GridEngine(CommandScheduler[GridEngineSettings, Record, Request]):
         marks = {"{id}": ref.id, "{element}": str(element), "{user}": await self.user()}
 
         async def path_of(pair: tuple[str, str]) -> str:
+            """As the job's script has chosen it."""
             path = path_in(ref, re.sub("|".join(marks), lambda found: marks[found[0]], pair[1]))
             usual = f"{ref.get('log')}.{pair[0]}{ref.id}" + ("" if element is None else f".{element}")
-            return posixpath.join(path, usual) if await host.real(path) else path
+            if await host.real(path):
+                path = posixpath.join(path, usual)
+            elif element is not None and "{element}" not in pair[1]:
+                return path_in(ref, usual)
+            with contextlib.suppress(Rejected):
+                return path_in(ref, usual) if await host.read(path_in(ref, usual), 0, 1) else path
+            return path
 
         named = [pair for pair in (("o", ref.get("out")), ("e", ref.get("err"))) if pair[1] not in ("", "/dev/null")]
-        paths = await each(path_of, named)
-        return list(dict.fromkeys(paths)), element is not None and not all(str(element) in path for path in paths)
+        return list(dict.fromkeys(await each(path_of, named))), False
 
     async def capacity(self) -> Capacity:
         names = ["h_rt", "mem_total", "mem_free", self.settings.gpu_resource]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -91,7 +92,7 @@ def _environment(spec: JobSpec, settings: GridEngineSettings) -> str:
     return named if named and is_spread else settings.parallel_environment
 
 
-def _as_programmed(job: Submission, options: Options, script: str | None) -> Submission:
+def _as_programmed(job: Submission, options: Options) -> Submission:
     """Apply what the options say of the program: its variables, and a script's shell."""
     spec, env = job.spec, dict[str, str]()
     for name, values in ((key[2:], values) for key, values in options.items() if key.startswith("v ")):
@@ -100,7 +101,7 @@ def _as_programmed(job: Submission, options: Options, script: str | None) -> Sub
         env |= {name: values[0]} if values and name not in spec.secrets else {}
     spec = spec.replace(env=env | spec.env) if env else spec
     shell = first(options, "S").rpartition(":")[2]
-    if shell and not spec.command and not (script or spec.script or "").startswith("#!"):
+    if shell and not spec.command:
         by_path = {"script_path": None, "command": (shell, spec.script_path), "tasks": None}
         spec = spec.model_copy(update={"script": f"#!{shell}\n{spec.script}"} if spec.script else by_path)
     return replace(job, spec=spec)
@@ -109,11 +110,9 @@ def _as_programmed(job: Submission, options: Options, script: str | None) -> Sub
 def translate(job: Submission, settings: GridEngineSettings, site: request.Site, script: str | None) -> Request:
     options = written(job.spec, settings, script)
     ours, totals, slots = _resources(Draft(job, settings, site), options, settings)
-    draft = Draft(_as_programmed(job, options, script), settings, site)
+    draft = Draft(_as_programmed(job, options), settings, site)
     spec, name = draft.spec, split_job_name(draft.name)[0]
     index, logs = numbering(spec), _logs(options, spec, name)
-    if job.pack and not all(path.endswith("/") or "{element}" in path for path in logs.values()):
-        raise InvalidSpec("pack needs a log for each job of the array, so -o must end in / or hold $TASK_ID")
     default = default_log(spec, name, "o", "{index}")
     ours |= {"N": (draft.name,), "wd": (draft.workdir,), "w": options.get("w", ("e",))}
     ours["o"] = ("/dev/null" if logs else default.replace("{id}", "$JOB_ID").replace("{index}", "$TASK_ID"),)
@@ -137,4 +136,6 @@ def translate(job: Submission, settings: GridEngineSettings, site: request.Site,
     if job.pack:
         lines = replace(lines, for_element={**lines.for_element, "NSLOTS": str(job.pack.cpus or 1)})
     fields = draft.fields(lines, out=logs.get("o", default), err=logs.get("e", ""), index=index, log=name * bool(logs))
+    places = (replace(site, start=draft.workdir).folder(posixpath.dirname(path)) for path in logs.values())
+    fields["folders"] += tuple(place for place in places if "{" not in place)
     return Request(**fields, options=rest | ours, totals=totals, slots=slots)

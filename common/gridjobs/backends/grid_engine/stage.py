@@ -50,11 +50,20 @@ def _word(pattern: str) -> str:
 
 
 def _redirects(spec: JobSpec, name: str, files: Mapping[str, str]) -> Iterator[str]:
-    """As under qsub, a file is added to, and a folder gets a file of the usual name."""
+    """As under qsub, a file is added to, and a folder gets a file of the usual name.
+
+    Where elements share a file, each writes its own and adds that at its end. Its own also tells of one it cannot open.
+    """
     for letter, pattern in files.items():
-        inside = _word(default_log(spec, name, letter, "{element}"))
-        yield f'grid_file={_word(pattern)}; case $grid_file in */*) mkdir -p "${{grid_file%/*}}/" ;; esac'
-        yield f'[ ! -d "$grid_file" ] || grid_file=$grid_file/{inside}'
+        own = default_log(spec, name, letter, "{element}")
+        yield f"grid_file={_word(pattern)}; grid_own_{letter}=$PWD/{_word(own)}"
+        yield 'case $grid_file in */*) mkdir -p "${grid_file%/*}/" ;; esac'
+        yield f'if [ -d "$grid_file" ]; then grid_file=$grid_file/${{grid_own_{letter}##*/}}'
+        if spec.array and "{element}" not in pattern:
+            yield f"else grid_all_{letter}=$grid_file; grid_file=$grid_own_{letter}"
+        yield "fi"
+        complain = f'echo "gridjobs: cannot write the log $grid_file" >>"$grid_own_{letter}"'
+        yield f'true >>"$grid_file" || {{ {complain}; grid_code=1; grid_note end; exit 1; }}'
         yield f'exec {"oe".index(letter) + 1}>>"$grid_file"{" 2>&1" * (letter == "o")}'
 
 
@@ -83,6 +92,7 @@ def stage_for(
         variables={"GRID_NODES": "${NHOSTS:-1}", "GRID_HEAD_ADDR": "$(uname -n)"},
         on_start=[*base.on_start, *own],
         on_claim=[*_redirects(spec, name, files), *base.on_claim],
+        on_close=[*base.on_close, *(f'[ -z "$grid_all_{x}" ] || cat "$grid_own_{x}" >>"$grid_all_{x}"' for x in files)],
         before=before,
         launcher=launcher,
         on_exit=[*base.on_exit, _STAND_IN],

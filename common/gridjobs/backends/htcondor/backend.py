@@ -132,6 +132,9 @@ class HTCondor(CommandScheduler[HTCondorSettings, Record, Request]):
         cluster_id, _, task = job_id.partition("_")
         status = decode.IDLE if action == "hold" else decode.HELD
         which = f"ClusterId == {cluster_id} && JobStatus == {status}" + (f" && ProcId == {task}" if task else "")
+        if not task:
+            marking = ["condor_qedit", cluster_id, "GridHeld", str(action == "hold").lower()]
+            await self.ask(marking, f"{action} job {job_id}", harmless=_GONE)
         await self.ask([f"condor_{action}", "-constraint", which], f"{action} job {job_id}", harmless=_GONE)
 
     async def capacity(self) -> Capacity:

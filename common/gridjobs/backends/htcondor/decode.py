@@ -22,7 +22,7 @@ JOB_ATTRIBUTES = (
     "QDate,JobCurrentStartDate,EnteredCurrentStatus,NumJobStarts,RemoteHost,LastRemoteHost,ExitCode,ExitBySignal,"
     "ExitSignal,HoldReason,HoldReasonCode,LastHoldReason,LastHoldReasonCode,RemoveReason,LastRejMatchReason,"
     "RequestCpus,RequestMemory,ResidentSetSize_RAW,RemoteUserCpu,RemoteSysCpu,JobMaterializeNextProcId,"
-    "JobMaterializePaused,GridTimeLimit"
+    "JobMaterializePaused,GridTimeLimit,GridHeld"
 )
 SLOT_ATTRIBUTES = "Machine,SlotType,State,Cpus,Memory,GPUs,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs,GPUs_DeviceName"
 _OVER_TIME = (46, 47)
@@ -91,7 +91,7 @@ def record(ad: Ad, *, is_past: bool) -> Record:
         state=(str(status),),
         hold=0 if is_removed else hold,
         cause=_own_removal(ad) if status == REMOVED and node and "PeriodicRemove" in reason else None,
-        reason=reason.strip(),
+        reason="held" if status == IDLE and ad.get("GridHeld") else reason.strip(),
         exit_code=ad.get("ExitCode"),
         signal=_number(ad, "ExitSignal") if ad.get("ExitBySignal") else 0,
         nodes=node,

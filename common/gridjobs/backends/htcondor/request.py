@@ -23,7 +23,7 @@ from gridjobs.model.errors import InvalidSpec
 # Sites limit the jobs of one submit, so a larger array enters the queue bit by bit.
 _MOST_AT_ONCE = 2000
 _OURS = {
-    **dict.fromkeys(("executable", "arguments", "universe", "shell"), "command"),
+    **dict.fromkeys(("executable", "arguments", "shell"), "command"),
     **dict.fromkeys(("output", "error", "initialdir", "initial_dir", "remote_initialdir"), "workdir"),
     **dict.fromkeys(("should_transfer_files", "transfer_executable", "transfer_input_files"), "inputs"),
     **dict.fromkeys(("when_to_transfer_output", "transfer_output_files"), "outputs"),
@@ -32,9 +32,12 @@ _OURS = {
     "queue": "array",
     "batch_name": "name",
     "getenv": "env",
+    "universe": "image and tasks",
+    "success_exit_code": "command, whose exit code 0 alone is a success",
 }
 _FIELD_OF = {"request_cpus": "cpus", "request_memory": "memory", "request_disk": "disk", "request_gpus": "gpus"}
 _FIELD_OF |= {"accounting_group": "account", "require_gpus": "gpu_type"}
+_POSITION = re.compile(r"\$\w*\([^)]*?\b(Process|ProcId|Step|Row|ItemIndex)\b", re.IGNORECASE)
 _RUN_AGAIN = ("max_retries", "retry_until", "on_exit_remove", "periodic_release", "retry_request_memory")
 
 
@@ -46,13 +49,20 @@ class Request(request.Request):
     native: frozenset[str]
 
 
-def _native(options: Mapping[str, Any]) -> dict[str, str]:
+def _native(options: Mapping[str, Any], *, is_array: bool) -> dict[str, str]:
     lines = {}
     for name, value in options.items():
+        if (name.lower(), str(value).lower()) == ("universe", "vanilla"):
+            continue
+        if is_array and name.lower() != "log" and (found := _POSITION.search(str(value))):
+            raise InvalidSpec(
+                f"Invalid options for htcondor: {name} uses {found[1]}, which counts from 0 again when only some "
+                "elements run; let the program read $GRID_ARRAY_INDEX or its row"
+            )
         if not re.fullmatch(r"\+?[A-Za-z_][\w.]*", name, re.ASCII):
             raise InvalidSpec(f"Invalid options for htcondor: {name!r} is not the name of a submit command")
         if name.lower() in _OURS:
-            raise InvalidSpec(f"Invalid options for htcondor: gridjobs writes {name}; see {_OURS[name.lower()]}")
+            raise InvalidSpec(f"Invalid options for htcondor: {name} cannot be given; see {_OURS[name.lower()]}")
         if isinstance(value, dict | list) or re.search(r"[\n\r]|\\\s*$", str(value)):
             raise InvalidSpec(f"Invalid options for htcondor: the value of {name} must be one line of text")
         if value is not None:
@@ -84,6 +94,8 @@ def _policy(job: Submission, native: Mapping[str, str]) -> dict[str, str]:
     if release := native.get("periodic_release"):
         parked += f" && ({release}) =!= true"
     removals, lines = [native.get("periodic_remove"), parked], {}
+    # An element that is not yet in the queue cannot be held, but it inherits this from its array.
+    demands = [native.get("requirements"), "MY.GridHeld =!= true"]
     if job.spec.time_limit:
         # allowed_execute_duration is never enforced on a job that starts within the second in which it is placed.
         removals.append(f"JobStatus == {RUNNING} && time() - JobCurrentStartDate > GridTimeLimit")
@@ -91,14 +103,15 @@ def _policy(job: Submission, native: Mapping[str, str]) -> dict[str, str]:
         for name in (name for name in _RUN_AGAIN if name in native):
             raise InvalidSpec(f"{name} would run a pack's finished elements again; use the option resubmit")
         removals.append(f"JobStatus == {IDLE} && NumJobStarts > 0")
-        lines["requirements"] = " && ".join(f"({c})" for c in (native.get("requirements"), "NumJobStarts == 0") if c)
+        demands.append("NumJobStarts == 0")
+    lines["requirements"] = " && ".join(f"({demand})" for demand in demands if demand)
     if job.avoid_nodes and "rank" not in native:
         lines["rank"] = f'!stringListIMember(Machine, "{",".join(job.avoid_nodes)}")'
     return lines | {"periodic_remove": " || ".join(f"({removal})" for removal in removals if removal)}
 
 
 def translate(job: Submission, settings: HTCondorSettings, site: request.Site) -> Request:
-    draft, native = Draft(job, settings, site), _native(job.options)
+    draft, native = Draft(job, settings, site), _native(job.options, is_array=job.spec.array is not None)
     count = len(job.spec.array.indices) if job.spec.array else 0
     stage = replace(
         draft.stage(Ids("$grid_cluster", "$grid_task", "$$"), by_position=True, notes_its_end=False),

@@ -23,7 +23,8 @@ from gridjobs.backends.kubernetes.settings import KubernetesSettings
 from gridjobs.backends.kubernetes.status import NO_POD, container_of, indices_of, lags, status_of
 from gridjobs.backends.kubernetes.views import View, Views
 from gridjobs.concurrency import each
-from gridjobs.model import Capacity, JobFilter, JobRef, JobStatus
+from gridjobs.launch.directives import check_directives
+from gridjobs.model import Capacity, JobFilter, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import GridError, JobNotFound, Rejected
 from gridjobs.transport.hosts import Host, LocalHost, staging
 
@@ -75,6 +76,10 @@ class KubernetesBackend(Backend[KubernetesSettings]):
             native_arrays=True,
             has_files=bool(settings.files),
         )
+
+    def interpret(self, spec: JobSpec) -> JobSpec:
+        check_directives(spec, None, self.settings.title)
+        return spec
 
     def render(self, job: Submission) -> Any:
         staging.check(job.spec)

@@ -77,6 +77,9 @@ def _check(job: Submission, settings: KubernetesSettings, options: PodOptions) -
         raise InvalidSpec(f"On Kubernetes all of a job's pods are alike, and {spec.ranks} tasks do not fill {nodes}")
     if (spec.inputs or spec.outputs) and not options.is_on_a_volume(work_folder(spec, settings)):
         raise InvalidSpec(f"The job's files would be in {work_folder(spec, settings)}, which is on none of the volumes")
+    saved = posixpath.join(work_folder(spec, settings), job.variables.get("GRID_CHECKPOINT_DIR", ""))
+    if "GRID_CHECKPOINT_DIR" in job.variables and not options.is_on_a_volume(saved):
+        raise InvalidSpec("A pod's files go with it, so checkpoints need scratch, or their dir, on one of the volumes")
     for name, value in spec.labels.items():
         if name.startswith("gridjobs/") or not _LABEL_VALUE.fullmatch(value):
             raise InvalidSpec(f"Kubernetes cannot take the label {name}: a value is up to 63 letters, digits and ._-")

@@ -9,7 +9,6 @@ from gridjobs.families.batch.records import Record
 from gridjobs.families.batch.scheduler import AnyScheduler, NoAccounting, Search
 
 
-
 class Accounting:
     """Where there is no database it knows no job. One that is down raises, as it may know the job."""
 

@@ -14,7 +14,8 @@ from gridjobs.families.batch.commands import Runner, Suite, failure, plain
 from gridjobs.families.batch.draft import plain_name
 from gridjobs.families.batch.records import R
 from gridjobs.families.batch.scheduler import Q, Scheduler
-from gridjobs.model import JobRef
+from gridjobs.launch.directives import check_directives
+from gridjobs.model import JobRef, JobSpec
 from gridjobs.model.errors import JobNotFound
 from gridjobs.transport.hosts import Host, LocalHost, ssh_host
 
@@ -27,6 +28,8 @@ class CommandScheduler(Scheduler[C, R, Q]):
     suite: ClassVar[Suite]
     id_pattern = re.compile(r"\d{1,10}", re.ASCII)
     keeps_notes = True
+    directive = ""
+    """How the lines start that `read_header` reads."""
 
     def __init__(self, settings: C, host: Host) -> None:
         super().__init__(settings)
@@ -34,6 +37,10 @@ class CommandScheduler(Scheduler[C, R, Q]):
 
     def job_name(self, job: Submission) -> str:
         return plain_name(job)
+
+    def read_header(self, spec: JobSpec, script: str | None = None) -> JobSpec:
+        check_directives(spec, script, self.suite.title, self.directive)
+        return spec
 
     async def release(self) -> str:
         return f"{self.suite.title} {await self.runner.release() or 'of an unknown release'}"
@@ -66,9 +73,12 @@ class CommandBackend(BatchBackend[C]):
         )
 
     async def attach(self, native_id: str) -> JobRef:
-        """Such schedulers write an element as `41.3`."""
+        """Such schedulers write an element as `41.3`. A whole job of ours gets its own indices back."""
         job_id, dot, task = native_id.rpartition(".")
         is_element = bool(dot) and task.isdecimal() and self._lookup.is_id(job_id)
         if not (is_element or self._lookup.is_id(native_id)):
             raise JobNotFound(f"{native_id!r} is not the id of a job of {self.settings.title}, such as 41 or 41.3")
-        return JobRef(f"{job_id}_{int(task)}" if is_element else native_id)
+        if is_element:
+            return JobRef(f"{job_id}_{int(task)}")
+        await self._tracker.status([ref := JobRef(native_id)])
+        return (await self._as_sent(ref, next(iter(self._tracker.jobs[ref].records), None)))[0]
