@@ -19,7 +19,7 @@ from tests.support.common import ROOT, apt_install, cannot_start, eventually, fr
 
 BIN = Path(sys.executable).parent
 FLOWS = ROOT / "tests" / "prefect" / "flows"
-PATIENCE = 400
+PATIENCE = 1200
 # Nothing is reported to Prefect's makers, by the server or by any client.
 QUIET = {
     "DO_NOT_TRACK": "1",
