@@ -94,7 +94,8 @@ class SameEverywhere:
 
     async def test_the_cache_and_right_sizing_remember(self, cluster):
         hold = "python3 -c 'import time; data = b\"x\" * (40 << 20); time.sleep(6)'"
-        spec = JobSpec(name=uuid.uuid4().hex, command=f'{hold}; echo $$ >"$GRID_RESULT"', memory="4G", time_limit="2h")
+        name = f"1st run {uuid.uuid4().hex}"
+        spec = JobSpec(name=name, command=f'{hold}; echo $$ >"$GRID_RESULT"', memory="4G", time_limit="2h")
         options = {"cache": True, "right_size": {"min_runs": 1}}
         first, second = [await gridjobs.arun(spec, on=cluster, **options) for _ in range(2)]
         assert (first.cached, second.cached, second.result) == (False, True, first.result)

@@ -197,6 +197,8 @@ class Backend(ABC, Generic[S]):
     """Read a job's output although it was last seen queued: worth it where reads are cheap and polls are slow."""
     output_lags: bool = True
     """Output and files may show some time after the job's end does."""
+    lists_at_once: bool = False
+    """Listing all the jobs that the cluster holds now costs no more than listing the first."""
     usage_lags: bool = False
     """What a job has used is known only some time after its end, from the history."""
     max_script_bytes: int | None = None
@@ -265,6 +267,10 @@ class Backend(ABC, Generic[S]):
         Return None if no such line can ever come, as when the job's log is switched off: nothing then waits or warns.
         """
         return await self.tail(ref, element, size)
+
+    def is_safely_queued(self, status: JobStatus) -> bool:
+        """Say whether a queued job could still run after this backend's `queue_timeout`, which then begins anew."""
+        return False
 
     def is_scripts_code(self, ref: JobRef, code: int | None) -> bool:
         """Say whether a failure's exit code must be the script's own, and not that of a kill or of another step."""
@@ -346,6 +352,10 @@ class Backend(ABC, Generic[S]):
     def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         """Yield jobs newest first: those that the cluster holds now or, with `history`, also those long ended."""
         raise self.unsupported("history" if history else "jobs")
+
+    async def clock_lead(self) -> float:
+        """Return by how many seconds the cluster's clock is ahead of ours, where that can be told."""
+        return 0
 
     async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
         """Return for each listed job some text that holds its `Submission.origin`, if it has one."""

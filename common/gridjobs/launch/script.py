@@ -214,8 +214,8 @@ def _folder_lines(job: Submission) -> Iterator[str]:
     if job.spec.workdir:
         path = quote_path(job.spec.workdir)
         yield f"{{ [ -d {path} ] || mkdir -p {path}; }} && cd {path} || grid_end 1 'cannot use the work directory'"
-    yield 'GRID_TMP=$(mktemp -d "${TMPDIR:-/tmp}/grid.XXXXXX" 2>/dev/null || mktemp -d "$PWD/.grid.XXXXXX") ||'
-    yield "  grid_end 1 'cannot make a temporary folder'"
+    yield 'GRID_TMP=$({ mktemp -d "${TMPDIR:-/tmp}/grid.XXXXXX" || mktemp -d "$PWD/.grid.XXXXXX"; } 2>/dev/null ||'
+    yield "  mktemp -d /dev/shm/grid.XXXXXX) || grid_end 1 'cannot make a temporary folder'"
     yield 'grid_own=$GRID_TMP; GRID_RESULT="$GRID_TMP/result.json"; export GRID_TMP GRID_RESULT'
     if "GRID_CHECKPOINT_DIR" in job.variables:
         yield 'GRID_CHECKPOINT_DIR="$GRID_CHECKPOINT_DIR${GRID_ARRAY_INDEX:+/$GRID_ARRAY_INDEX}"'

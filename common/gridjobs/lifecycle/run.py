@@ -232,7 +232,10 @@ class Run:
         elif job.redo:
             job.redo = False
             self.reporter.info(f"Found job {handle.id} of an earlier try on {job.cluster}")
-        if _is_overdue(job):
+        is_default = self._options.queue_timeout is None
+        if _is_overdue(job) and is_default and cluster.backend.is_safely_queued(status):
+            job.queue_deadline = now() + timedelta(seconds=job.queue_timeout or 0)
+        elif _is_overdue(job):
             if status.reason:
                 self.reporter.warning(f"Job {handle.id} is still queued at its queue_timeout: {status.reason}")
             stopping.mark([job], "queue_timeout")

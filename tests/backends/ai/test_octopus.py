@@ -1,6 +1,6 @@
 import pytest
 
-from gridjobs import InvalidSettings, InvalidSpec, JobState, Rejected
+from gridjobs import InvalidSettings, InvalidSpec, JobNotFound, JobSpec, JobState, Rejected
 from gridjobs.backends.octopus.backend import OctopusBackend
 from tests.support.ai_standins import Octopus
 from tests.support.ai_standins.octopus import SPECS, failure
@@ -90,3 +90,11 @@ def test_a_log_server_without_ranges_repeats_nothing(site, cluster, job, tmp_pat
     handle = cluster.submit(job(f"echo one; until [ -e {tmp_path}/go ]; do sleep 0.05; done; echo two"))
     assert [(tmp_path / "go").touch() or line for line in cluster.logs(handle, follow=True)] == ["one", "two"]
     assert cluster.status(handle).state is JobState.SUCCEEDED
+
+
+def test_a_colleagues_job_is_no_refused_sign_in(site, cluster):
+    site.others.add("theirs")
+    own = cluster.submit(JobSpec(command="true", **site.spec))
+    with pytest.raises(JobNotFound):
+        cluster.attach("theirs")
+    assert cluster.wait(own, 60).state == "succeeded"

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("site", [SCNet], indirect=True)
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"cpus": 4, "memory": "2G"}, {"GAP_QUEUE": "cpu", "GAP_NPROC": "4", "GAP_JOB_MEM": "2048", "GAP_NGPU": ""}),
+        ({"cpus": 4, "memory": "2G"}, {"GAP_QUEUE": "cpu", "GAP_NPROC": "4", "GAP_JOB_MEM": "2048MB", "GAP_NGPU": ""}),
         ({"gpus": 2}, {"GAP_QUEUE": "gpu", "GAP_NGPU": "2", "GAP_NDCU": ""}),
         ({"gpus": 2, "gpu_type": "DCU"}, {"GAP_QUEUE": "dcu", "GAP_NGPU": "", "GAP_NDCU": "2"}),
         ({"gpus": 1, "partition": "dcu"}, {"GAP_QUEUE": "dcu", "GAP_NGPU": "", "GAP_NDCU": "1"}),

@@ -8,6 +8,7 @@ import pytest
 import gridjobs
 from gridjobs import Cause, InvalidSpec, JobHandle, JobNotFound, JobState, Rejected
 from gridjobs.backends.deepsquare import abi, node
+from gridjobs.backends.deepsquare.backend import DeepSquareBackend
 from gridjobs.backends.deepsquare.wallet import Call
 from gridjobs.model.handle import JobRef
 from tests.backends.deepsquare.helpers import chain_id, finish, job, parked, running
@@ -104,6 +105,22 @@ async def test_a_job_that_no_provider_takes_is_cancelled_and_refunded(customer, 
             await gridjobs.arun(parked(), on=cluster, queue_timeout="0.3s")
     assert "No provider seems" in caplog.text
     assert (len(customer.jobs), customer.spent) == (1, 0)
+
+
+async def test_the_default_hour_spares_a_job_that_a_provider_has_claimed(network, customer, monkeypatch):
+    monkeypatch.setattr(DeepSquareBackend, "queue_timeout", 3)
+    async with gridjobs.connect(customer.url, **customer.settings | {"logger": None}) as cluster:
+        handle = await cluster.submit(parked(), "claimed")
+        network.provider.claim(chain_id(handle))
+        with pytest.raises(gridjobs.JobFailed) as failure:
+            await gridjobs.arun(parked(), on=cluster, key="claimed", timeout=8)
+    assert "queue_timeout" not in str(failure.value)
+
+
+async def test_a_job_that_its_provider_has_lost_is_a_node_failure(network, deepsquare):
+    handle = await running(network, deepsquare)
+    network.provider.report(chain_id(handle), PANICKED, 1, "provider lost the job")
+    assert (await deepsquare.wait(handle)).cause is Cause.NODE_FAILURE
 
 
 async def test_only_its_customer_cancels_a_job_and_only_an_operator_panics(network, customer, deepsquare):

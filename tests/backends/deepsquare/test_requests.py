@@ -62,6 +62,8 @@ def test_a_key_may_come_as_saved_in_a_file_but_not_in_the_url():
         (job(image="localhost:5000/tool"), "no registry with a port"),
         (job(image="tool@sha256:abc"), "no digest"),
         (job(None, script="#" * 130_000), "limit is 120,000"),
+        (job(None, script="'" * 2400, image="debian"), "limit is 120,000"),
+        (job(None, {"job": {"steps": [{"name": "a", "run": {"command": "#" * 70_000}}] * 2}}), "limit is 120,000"),
         (job(None), "Give either"),
         (job(options={"job": {"steps": [RUN]}}), "Give either"),
         (job(None, {"job": "job.yaml"}), "pass its text"),

@@ -61,6 +61,8 @@ class Octopus(Platform):
     def __init__(self):
         super().__init__()
         self.tokens = set()
+        self.others = set()
+        """The ids of other users' jobs."""
 
     def refuse(self, request, route):
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -115,10 +117,14 @@ class Octopus(Platform):
         return success(totalSize=jobs and str(len(jobs)), trainJobs=[self.record(job) for job in shown])
 
     def get(self, request, job_id):
+        if job_id in self.others:
+            return failure(401, 16001, "not authorized")
         job = self.jobs.get(job_id)
         return success(trainJob=self.record(job)) if job else failure(404, 10054, "db find empty")
 
     def stop(self, request, job_id):
+        if job_id in self.others:
+            return failure(401, 16001, "not authorized")
         if not (job := self.jobs.get(job_id)):
             return failure(404, 10054, "db find empty")
         if not job.live:

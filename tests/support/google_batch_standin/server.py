@@ -334,9 +334,12 @@ class BatchStandIn:
         job = self._job(request.parent)
         if self.quirks.tasks_unknown or not request.parent.endswith("/taskGroups/group0"):
             raise Refusal(Code.NOT_FOUND, "the task group was not found")
-        size = min(request.page_size or 100, self.quirks.page_cap)
-        page, token = self._page(job.tasks, lambda task: task.name, request, size)
-        return batch_v1.ListTasksResponse.pb()(tasks=page, next_page_token=token)
+        # A token holds the size that was used, which is at most 500, and goes with no other.
+        used, (before, _, request.page_token) = min(request.page_size or 500, 500), request.page_token.partition(" ")
+        if before and int(before) != (request.page_size or 500):
+            raise Refusal(Code.INVALID_ARGUMENT, "pagesize field is invalid. mismatching token page size error")
+        page, token = self._page(job.tasks, lambda task: task.name, request, min(used, self.quirks.page_cap))
+        return batch_v1.ListTasksResponse.pb()(tasks=page, next_page_token=token and f"{used} {token}")
 
     def _wind_down(self, job, state, then):
         job.move(state)

@@ -13,6 +13,7 @@ class Quirks:
     bare_lists: bool = False  # a list is cut to MINIMAL, as when its first task looks so
     newest_first: bool = False
     page_cap: int = 2047
+    reply_bytes: int | None = None  # a larger list is answered with 500
     token_on_full_page: bool = False
     ignored_filters: tuple = ()  # among state, name_prefix and tag_key
     drops_tags: bool = False
@@ -46,6 +47,7 @@ FUNNEL = Quirks(
     guess_view=True,
     newest_first=True,
     page_cap=2048,
+    reply_bytes=4 * 2**20,
     token_on_full_page=True,
     dashboard=True,
     tail_bytes=10_000,

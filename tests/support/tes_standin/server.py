@@ -1,6 +1,7 @@
 """The stand-in's API, and a first-fit scheduler like Funnel's."""
 
 import base64
+import json
 import re
 import threading
 import time
@@ -161,6 +162,8 @@ class TesStandIn(LoopbackServer):
         tasks, size = [self.tasks[i] for i in ids[after:] if wanted(self.tasks[i])], min(size, quirks.page_cap)
         view = "MINIMAL" if quirks.bare_lists else "BASIC" if tags and quirks.guess_view and view == "MINIMAL" else view
         reply = {"tasks": [task.view(view) for task in tasks[:size]]}
+        if quirks.reply_bytes and (length := len(json.dumps(reply))) > quirks.reply_bytes:
+            return _error(500, f"grpc: received message larger than max ({length} vs. {quirks.reply_bytes})")
         if len(tasks) > size or (len(tasks) == size and quirks.token_on_full_page):
             reply["next_page_token"] = tasks[size - 1].id
         return Reply({"next_page_token": "", **reply} if quirks.print_unset else reply)

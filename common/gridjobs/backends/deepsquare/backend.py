@@ -200,6 +200,10 @@ class DeepSquareBackend(Backend[DeepSquareSettings]):
             raise JobNotFound(f"{native_id!r:.100} is not a DeepSquare job id: a number, in decimal or after 0x")
         return JobRef(format_id(job_id))
 
+    def is_safely_queued(self, status: JobStatus) -> bool:
+        """A provider fetches the script as it claims the job."""
+        return status.native.get("status") == "SCHEDULED"
+
     async def cancel(self, ref: JobRef) -> None:
         await self._cancel(ref)
 

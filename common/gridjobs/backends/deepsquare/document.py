@@ -21,7 +21,7 @@ from gridjobs.model import JobSpec, Size, as_source, as_variables, validated
 from gridjobs.model.errors import InvalidSpec
 
 MAX_DOCUMENT_BYTES = 512 * 1024
-# The provider passes a step's command on quoted, as part of one argument.
+# The provider sends all the steps as one SSH command, which Linux allows 131,072 bytes with the service's own lines.
 MAX_COMMAND_BYTES = 120_000
 DEFAULT_MEMORY_PER_CPU = 1024
 _IMAGE = re.compile(r"[a-z0-9]+(?:[._/-]+[a-z0-9]+)*(?::\w[\w.-]{0,127})?", re.ASCII)
@@ -129,6 +129,7 @@ def build(job: Submission, given: object, paid: Resources) -> dict[str, Any]:
             raise InvalidSpec(f"{name} does not apply to a job document with its own steps; set it in those steps")
         document["env"] = _variables(job, document["env"])
     _share_out(document["steps"], paid)
+    _check_size(document)
     document["resources"] = {
         "tasks": paid.tasks,
         "cpusPerTask": paid.cpus_per_task,
@@ -138,6 +139,19 @@ def build(job: Submission, given: object, paid: Resources) -> dict[str, Any]:
     return {name: value for name, value in document.items() if value != []}
 
 
+def _check_size(document: dict[str, Any]) -> None:
+    """The service quotes each command and variable, and a command in a container twice."""
+    size = 0
+    for item in _mappings([document["steps"], document["env"]]):
+        text = shlex.quote(str(item.get("command", item.get("value", ""))))
+        size += len((shlex.quote(text) if item.get("container") else text).encode())
+    if size > MAX_COMMAND_BYTES:
+        raise InvalidSpec(
+            f"The job's scripts and variables come to {size:,} bytes once quoted, and DeepSquare's limit is "
+            f"{MAX_COMMAND_BYTES:,}; put the rest into the image or the job's input"
+        )
+
+
 def _own_step(job: Submission) -> dict[str, Any]:
     spec = job.spec
     # The chain has no time limit: it knows only what the credits buy.
@@ -145,11 +159,6 @@ def _own_step(job: Submission) -> dict[str, Any]:
     # The chain has no room to say that a job has the seal, so its log does.
     opening = f"echo '{opening_line(job.token)}'"
     command = job_script(job.without_scratch(), replace(_STAGE, kill_after=limit, on_start=[opening]))
-    if (size := len(shlex.quote(command).encode())) > MAX_COMMAND_BYTES:
-        raise InvalidSpec(
-            f"The job's script and variables come to {size:,} bytes once quoted, and DeepSquare's limit is "
-            f"{MAX_COMMAND_BYTES:,}; put the rest into the image or the job's input"
-        )
     container = {"container": _container(spec.image)} if spec.image else {}
     return {"name": "gridjobs", "run": {"command": command, **container}}
 

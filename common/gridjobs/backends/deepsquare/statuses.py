@@ -55,7 +55,8 @@ def _failure(job: ChainJob, timed: bool) -> _Verdict:
     code, number = job.wait_status >> 8, job.wait_status & 0x7F
     unexplained = Cause.UNKNOWN if _has_run(job) else Cause.NEVER_STARTED
     if job.phase == Phase.PANICKED:
-        return _Verdict(JobState.FAILED, "the provider or an operator gave it up (PANICKED)", unexplained)
+        cause = Cause.NODE_FAILURE if "provider lost the job" in job.last_error else unexplained
+        return _Verdict(JobState.FAILED, "the provider or an operator gave it up (PANICKED)", cause)
     if job.wait_status == _OUT_OF_MEMORY:
         return _Verdict(JobState.FAILED, "it ran out of memory", Cause.OUT_OF_MEMORY)
     if not 0 <= code <= 255 or not (code or number):

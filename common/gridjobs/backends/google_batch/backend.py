@@ -16,7 +16,15 @@ from gridjobs.backends.google_batch.options import Options
 from gridjobs.backends.google_batch.poll import Poller, awaits_tasks, created, labelled, owned_by
 from gridjobs.backends.google_batch.render import MAX_TASKS, render_job
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
-from gridjobs.backends.google_batch.status import has_ended, id_of, is_sealed, ref_of, state_name, status_of
+from gridjobs.backends.google_batch.status import (
+    has_ended,
+    id_of,
+    is_sealed,
+    ref_of,
+    state_name,
+    status_of,
+    with_elements,
+)
 from gridjobs.concurrency import each
 from gridjobs.launch.script import CONTAINER_CODES
 from gridjobs.model import JobFilter, JobRef, JobSpec, JobStatus, merge
@@ -183,7 +191,7 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
         # A name may give the project by number, but one that gives neither ours nor its number is another project's.
         if job is None or (place and native_id != job.name and place.split("/")[1] != self.settings.project):
             raise JobNotFound(f"{self.settings.url} knows no job {native_id}")
-        return ref_of(job)
+        return with_elements(job)
 
     async def _logged(self, ref: JobRef, element: int | None) -> tuple[JobRef, int | None]:
         """Return a reference with all that reading needs, and the element's task."""
@@ -217,7 +225,8 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
             conditions.append(created("<=", wanted.until.timestamp() + 1))
         async for page in self._client.jobs(owned_by(self._owner), *conditions, page_size=200):
             for job in filter(self._is_ours, page):
-                yield self._status(job, ref_of(job), {})
+                tasks = await self._poller.tasks({ref: job}) if (ref := with_elements(job)).indices else {}
+                yield self._status(job, ref, tasks.get(ref, {}))
 
     async def diagnose(self) -> AsyncIterator[Check]:
         await anext(self._client.jobs(page_size=1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -24,6 +25,9 @@ from gridjobs.backends.google_batch.settings import GoogleBatchSettings
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, JobNotFound, Rejected, Unavailable
 
 PAGE_SIZE = 1000
+# A page's token holds its size, and this is the only one that is known to go with it.
+_TASKS_PAGE_SIZE = 500
+log = logging.getLogger(__name__)
 # A page of whole jobs passes gRPC's 4 MiB, and its own pause between reconnects grows to two minutes.
 _CHANNEL = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 5000)]
 _PASSING = (exceptions.ServerError, exceptions.Aborted, exceptions.Cancelled)
@@ -152,11 +156,15 @@ class Client:
 
     async def tasks(self, job_id: str) -> dict[int, Any]:
         """Return the status of a job's tasks by index. Google may know none for minutes, or a role not show them."""
-        pages = self._pages("list_tasks", parent=f"{self._name(job_id)}/taskGroups/group0", page_size=PAGE_SIZE)
-        with contextlib.suppress(JobNotFound, Rejected):
+        pages = self._pages("list_tasks", parent=f"{self._name(job_id)}/taskGroups/group0", page_size=_TASKS_PAGE_SIZE)
+        try:
             tasks = [batch_v1.Task.pb(task) async for page in pages for task in page.tasks]
-            return {int(task.name.rpartition("/")[2]): task.status for task in tasks}
-        return {}
+        except JobNotFound:
+            return {}
+        except Rejected as error:
+            log.warning("The tasks of job %s cannot be listed: %s", job_id, error)
+            return {}
+        return {int(task.name.rpartition("/")[2]): task.status for task in tasks}
 
     async def log_page(self, condition: str, *, newest_first: bool, token: str) -> tuple[list[Any], str]:
         """Return one page of the project's log entries, and the token of the next."""

@@ -15,6 +15,7 @@ OWNER_LABEL = "gridjobs-owner"
 # How the job runs: `script` (ours), `staged` (ours, and it copies files) or `native` (the user's own runnables).
 KIND_LABEL = "gridjobs-kind"
 # No id or label can hold the user's name as it was written.
+INDICES_VARIABLE = "GRIDJOBS_INDICES"
 NAME_VARIABLE = "GRIDJOBS_NAME"
 ORIGIN_VARIABLE = "GRIDJOBS_ORIGIN"
 JOB_ID = re.compile(r"[a-z](?:[a-z0-9-]{0,61}[a-z0-9])?")

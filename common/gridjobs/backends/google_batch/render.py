@@ -17,14 +17,19 @@ from gridjobs.backends.google_batch import files, names
 from gridjobs.backends.google_batch.machines import allocation_policy
 from gridjobs.backends.google_batch.options import SECRET_VERSION, Options
 from gridjobs.launch.script import Stage, job_script
-from gridjobs.model import MAX_VALUE_BYTES, JobSpec, merge
+from gridjobs.model import MAX_VALUE_BYTES, JobSpec, Size, format_indices, merge
 from gridjobs.model.errors import InvalidSpec
 
 MAX_TASKS = 100_000
 _MAX_PARALLEL = 5_000
 _MAX_JOB_BYTES = 1_000_000
 _MAX_LABELS = 61
+_MAX_MACHINES = 1000
+_MAX_ON_A_MACHINE = 20
 _MAX_RUN = timedelta(days=14)
+_MAX_FLEX_RUN = timedelta(days=7)
+_MAX_INDICES_BYTES = 10_000
+_HOSTS_FILE = "/etc/cloudbatch-taskgroup-hosts"
 # What only our script can honour.
 _SCRIPTED = ("image", "args", "setup", "workdir", "array", "inputs", "outputs")
 
@@ -35,11 +40,17 @@ def render_job(
     """`code` is the URL of the job's snapshot, if that is in a bucket."""
     given = (options.job.get("task_groups") or [{}])[0]
     job = _placed(job, options, given.get("task_spec", {}), shared_workdir)
+    job = replace(job, spec=_by_machine(job.spec)) if options.mpi else job
     spec = job.spec
+    if given.get("task_environments") and (spec.array or spec.ranks > 1):
+        raise InvalidSpec("With task_environments, Google counts those, and would run neither the array nor the ranks")
     group = {**given, **_shape(spec, options)}
     group["task_spec"] = _task_spec(job, options, given.get("task_spec", {}), group.get("task_count_per_node"), code)
     labels = _labels(job, owner)
     policy = allocation_policy(spec, options, int(group.get("task_count_per_node", 1)))
+    models = [instance.get("policy", {}).get("provisioning_model") for instance in policy.get("instances", ())]
+    if "FLEX_START" in models and spec.time_limit and spec.time_limit > _MAX_FLEX_RUN:
+        raise InvalidSpec(f"With FLEX_START, Google Batch runs a job for at most {_MAX_FLEX_RUN.days} days")
     # Only the policy's labels reach the machines, and so the bill.
     document = merge({**options.job, "allocation_policy": policy}, {"allocation_policy": {"labels": labels}})
     document = merge({"logs_policy": {"destination": "CLOUD_LOGGING"}}, merge(document, {"labels": labels}))
@@ -48,6 +59,14 @@ def render_job(
         document["priority"] = options.priority
     _check_limits(document)
     return document
+
+
+def _by_machine(spec: JobSpec) -> JobSpec:
+    """mpirun starts the ranks, so each machine has one task with the resources of all that run there."""
+    if not spec.nodes or spec.ranks % spec.nodes or (each := spec.ranks // spec.nodes) == 1:
+        return spec
+    sizes = {name: Size(size * each) for name in ("memory", "disk") if (size := getattr(spec, name))}
+    return spec.replace(tasks=spec.nodes, cpus=(spec.cpus or 1) * each, gpus=spec.gpus and spec.gpus * each, **sizes)
 
 
 def _is_under(path: str, folders: Iterable[str]) -> bool:
@@ -91,6 +110,10 @@ def _shape(spec: JobSpec, options: Options) -> dict[str, Any]:
         raise InvalidSpec(f"Google Batch runs at most {_MAX_PARALLEL:,} tasks of a job at once")
     if spec.nodes and spec.ranks % spec.nodes:
         raise InvalidSpec(f"Google Batch fills machines evenly, so {spec.ranks} tasks cannot span {spec.nodes} nodes")
+    if (spec.nodes or spec.ranks) > _MAX_MACHINES:
+        raise InvalidSpec(f"The hosts file of Google Batch holds at most {_MAX_MACHINES:,} machines")
+    if spec.ranks // (spec.nodes or spec.ranks) > _MAX_ON_A_MACHINE:
+        raise InvalidSpec(f"Google Batch runs at most {_MAX_ON_A_MACHINE} tasks on a machine; see the option mpi")
     return {
         "task_count": spec.ranks,
         "parallelism": spec.ranks,
@@ -111,6 +134,8 @@ def _task_spec(
     }
     variables = {} if spec.has_program else {**spec.env, "GRID_ATTEMPT": str(job.attempt)}
     variables |= {names.ORIGIN_VARIABLE: job.origin} if job.origin else {}
+    if spec.array and len(indices := format_indices(spec.array.indices)) <= _MAX_INDICES_BYTES:
+        variables[names.INDICES_VARIABLE] = indices
     environment = {"variables": {**variables, names.NAME_VARIABLE: quote_url(spec.name or "job")}}
     if options.secret_variables:
         environment["secret_variables"] = options.secret_variables
@@ -210,6 +235,7 @@ def _contained(job: Submission, options: Options, script: str, mounted: list[str
     if job.spec.ranks > 1:
         container["options"] = f"--network host {options.container.get('options', '')}".strip()
     binds, before = list(options.container.get("volumes", ())), []
+    binds += [f"{_HOSTS_FILE}:{_HOSTS_FILE}"] * (job.spec.ranks > 1)
     if len(script.encode()) > MAX_VALUE_BYTES:
         # Too long for an argument, so the machine writes it to a file, whole or not at all.
         folder = f"/tmp/gridjobs-{job.token}"

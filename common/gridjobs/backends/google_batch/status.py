@@ -14,7 +14,7 @@ from google.cloud import batch_v1
 from gridjobs.backends.google_batch import names
 from gridjobs.backends.google_batch.files import STAGING_CODE
 from gridjobs.launch.closing import cut_line
-from gridjobs.model import Cause, ElementStatus, JobHandle, JobRef, JobState, JobStatus, Usage
+from gridjobs.model import Cause, ElementStatus, JobHandle, JobRef, JobState, JobStatus, Usage, parse_indices
 
 LIVE_STATES = ("QUEUED", "SCHEDULED", "RUNNING", "CANCELLATION_IN_PROGRESS", "DELETION_IN_PROGRESS")
 _ENDS = {"SUCCEEDED": JobState.SUCCEEDED, "FAILED": JobState.FAILED, "CANCELLED": JobState.CANCELLED}
@@ -23,7 +23,7 @@ _TASK_STATES: dict[int, str] = {number: name for name, number in batch_v1.TaskSt
 _RESERVED_CODES = {
     50000: (Cause.UNKNOWN, "Batch could not run the task"),
     50001: (Cause.PREEMPTED, "its Spot machine was preempted"),
-    50002: (Cause.NODE_FAILURE, "its machine stopped reporting, often for lack of memory"),
+    50002: (Cause.NODE_FAILURE, "its machine stopped reporting, as after a host event or for lack of resources"),
     50003: (Cause.NODE_FAILURE, "its machine was rebooted"),
     50004: (Cause.NODE_FAILURE, "the task hung and could not be stopped"),
     50005: (Cause.TIME_LIMIT, "it ran past its time limit"),
@@ -59,6 +59,14 @@ def ref_of(job: Any) -> JobRef:
         output = "" if job.labels.get(names.KIND_LABEL) in ("script", "staged") else "plain"
     steps = sum(not runnable.HasField("barrier") for runnable in job.task_groups[0].task_spec.runnables) > 1
     return JobRef(id_of(job)).having(uid=job.uid, t=str(job.create_time.seconds), out=output, steps="1" * steps)
+
+
+def with_elements(job: Any) -> JobRef:
+    """Return the reference of a job that was attached or listed. Tasks that are no ranks are an array's elements."""
+    group = job.task_groups[0]
+    indices = parse_indices(group.task_spec.environment.variables.get(names.INDICES_VARIABLE, ""))
+    is_array = group.task_count > 1 and not group.require_hosts_file
+    return replace(ref_of(job), indices=indices or tuple(range(group.task_count * is_array)))
 
 
 def is_sealed(job: Any) -> bool:

@@ -32,8 +32,9 @@ _STATES = {
     "stopped": JobState.CANCELLED,
 }
 _ERRORS: dict[int | None, type[GridError]] = {
-    **dict.fromkeys((16001, 16002, 16004, 16005, 16006, 16007, 16009, 16010, 16020, 16025), AuthError),
-    **dict.fromkeys((10003, 15006, 15007), Rejected),
+    **dict.fromkeys((16002, 16004, 16005, 16006, 16007, 16009, 16010, 16020, 16025), AuthError),
+    # As we always send a token, 16001 means that the job is somebody else's.
+    **dict.fromkeys((10003, 15006, 15007, 16001), Rejected),
     10054: JobNotFound,
     # The name is taken, so the core looks the job up.
     15011: Unavailable,

@@ -20,7 +20,7 @@ from gridjobs.transport.http.client import HttpClient, read_bytes, read_json, se
 if TYPE_CHECKING:
     import httpx
 
-_SOURCES = (DEFAULT_SOURCE, "NPU", "GCU", "MLU", "DCU")
+_SOURCES = (DEFAULT_SOURCE, "NPU", "GCU", "MLU", "DCU", "ILUVATAR-GPGPU", "METAX-GPGPU", "BIREN-GPU")
 _NOT_CREATED = ("CREATED_FAILED", "CREATE_FAILED")
 _STATES = {
     "PREPARING": JobState.QUEUED,

@@ -67,7 +67,7 @@ def job_info(job: Submission, site: Site, queue: str, card: str) -> dict[str, st
         "GAP_NNODE": "1",
         "GAP_NPROC": str(spec.cpus or 1),
         **{field: str(spec.gpus) if spec.gpus and kind == card else "" for kind, field in CARD_FIELDS.items()},
-        "GAP_JOB_MEM": str(spec.memory.mib) if spec.memory else "",
+        "GAP_JOB_MEM": f"{spec.memory.mib}MB" if spec.memory else "",
         "GAP_WALL_TIME": f"{limit // 3600:02}:{limit // 60 % 60:02}:{limit % 60:02}",
         "GAP_EXCLUSIVE": "1" if options.exclusive else "",
         **dict.fromkeys(("GAP_NODE_STRING", "GAP_PPN", "GAP_MULTI_SUB"), ""),

@@ -24,6 +24,7 @@ class Api:
         self._http = HttpClient(settings, sign_in=self._sign_in)
         self._prefix = Once(self._find_prefix)
         self._has_nodes = True
+        self._page_size = MAX_PAGE_SIZE
         self._reach: Batcher[None, list[Task]] = Batcher(lambda _: anext(self.pages({}, 1)))
 
     async def _sign_in(self) -> Mapping[str, str]:
@@ -84,7 +85,7 @@ class Api:
 
     async def pages(self, tags: Mapping[str, str], size: int = 256) -> AsyncIterator[list[Task]]:
         """Yield pages of tasks in the BASIC view. A server may ignore the tags, so check them again."""
-        query: dict[str, Any] = {"view": "BASIC", "page_size": size}
+        query: dict[str, Any] = {"view": "BASIC", "page_size": min(size, self._page_size)}
         if tags:
             query |= {"tag_key": list(tags), "tag_value": list(tags.values())}
         while True:
@@ -93,6 +94,12 @@ class Api:
             except JobNotFound as error:
                 # The list was there when we looked for the prefix, so this is a proxy without its server.
                 raise Unavailable(str(error)) from None
+            except Unavailable as error:
+                # Funnel cannot give a reply of more than 4 MiB.
+                if "larger than max" not in str(error) or query["page_size"] == 1:
+                    raise
+                query["page_size"] = self._page_size = query["page_size"] // 2
+                continue
             yield page.get("tasks") or []
             token = page.get("next_page_token")
             if not token or token == query.get("page_token"):
