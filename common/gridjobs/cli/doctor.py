@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import sys
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
+import typer
+
 from gridjobs.backend import Check, Settings
+from gridjobs.cli import trial
 from gridjobs.cli.clusters import Where
 from gridjobs.cli.flags import Json, flag
 from gridjobs.cli.progress import Progress
@@ -31,6 +35,10 @@ async def doctor(
     terminal: Terminal,
     where: Where,
     job: Annotated[bool, flag("--job", None, "Also run a tiny job, which the cluster may charge for.")] = False,
+    full: Annotated[
+        bool, flag("--full", None, "Also try the promises with a few tiny jobs, for a bug report.")
+    ] = False,
+    yes: Annotated[bool, flag("--yes", None, "Start the jobs of --full without asking.")] = False,
     as_json: Json = False,
 ) -> int:
     """Check a connection step by step, and say how to mend what fails."""
@@ -38,15 +46,16 @@ async def doctor(
     for name, settings in (everything := where.all_settings()).items():
         if len(everything) > 1 and not as_json:
             terminal.lines([name])
-        async for check in _checks(terminal, name, settings, job):
+        async for check in _checks(terminal, name, settings, job=job, full=full, yes=yes):
+            check = dataclasses.replace(check, detail=trial.without_secrets(check.detail, settings))
             healthy = healthy and check.ok is not False
             report.append({"on": name, **dataclasses.asdict(check)})
             if not as_json:
                 _show(terminal, check)
     if as_json:
         terminal.json({"ok": healthy, "checks": report})
-    elif healthy and not job:
-        terminal.say("No job was started; --job also runs a tiny one")
+    elif healthy and not (job or full):
+        terminal.say("No job was started; --job also runs a tiny one, and --full several")
     return 0 if healthy else 1
 
 
@@ -59,11 +68,13 @@ def _show(terminal: Terminal, check: Check) -> None:
     terminal.table(new_table(("mark", "step", "words"), [row], wrapped=("words",)))
 
 
-async def _checks(terminal: Terminal, name: str, settings: Settings, job: bool) -> AsyncIterator[Check]:
+async def _checks(
+    terminal: Terminal, name: str, settings: Settings, *, job: bool, full: bool, yes: bool
+) -> AsyncIterator[Check]:
     passed = True
     try:
         cluster = ClusterClient(settings)
-        yield Check("settings", True, f"{settings.title} at {settings.url}")
+        yield Check("settings", True, trial.heading(settings) if full else f"{settings.title} at {settings.url}")
         async with cluster:
             steps = cluster.session.backend.diagnose()
             while check := await asyncio.wait_for(anext(steps, None), _STEP_SECONDS):
@@ -72,10 +83,22 @@ async def _checks(terminal: Terminal, name: str, settings: Settings, job: bool) 
             if job and passed:
                 async for check in _tiny_job(terminal, name, cluster):
                     yield check
+            if full and passed:
+                async for check in _promises(terminal, trial.Trial(cluster), yes=yes):
+                    yield check
     except TimeoutError:
         yield _failure(Unavailable(f"No answer in {_STEP_SECONDS} s"), settings)
     except GridError as error:
         yield _failure(error, settings)
+
+
+async def _promises(terminal: Terminal, tried: trial.Trial, *, yes: bool) -> AsyncIterator[Check]:
+    terminal.say(tried.cost)
+    if not (yes or (sys.stdin.isatty() and typer.confirm("Start them?", err=True))):
+        yield Check("promises", False, "no job was started", "Give --yes to start them")
+        return
+    async for check in tried.checks():
+        yield check
 
 
 def _failure(error: GridError, settings: Settings) -> Check:
