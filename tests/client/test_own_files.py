@@ -225,6 +225,16 @@ async def test_a_tasks_own_attempts_and_replicas_never_conflict(site):
     assert (len(outcome.jobs), list(site.delivered())) == (4, ["liver"])
 
 
+@pytest.mark.parametrize(
+    ("output", "file", "kept"), [("out/r", "out/r", 1), ("out", "out/r", 1), ("out", "out/$GRID_REPLICA", 2)]
+)
+async def test_a_replica_that_replaces_anothers_file_says_so(site, caplog, output, file, kept):
+    spec = JobSpec(command=f'mkdir out; echo "$GRID_REPLICA" >{file}', outputs={output: site.back / output})
+    async with site.connect(workdir=None, scratch=str(site.folder / "scratch")) as cluster:
+        await gridjobs.arun(spec, on=cluster, replicas=2)
+    assert (len(site.delivered()), "another replica wrote" in caplog.text) == (kept, kept == 1)
+
+
 async def test_an_output_that_an_earlier_task_left_comes_with_a_warning(site, caplog):
     site.open()
     async with site.connect() as cluster:

@@ -313,7 +313,9 @@ async def test_the_webhook_gets_each_replica_and_never_fails_the_job(log, caplog
             "state": "succeeded",
             "message": "succeeded",
             "output": "loss 0.1",
+            "logs": f"gridjobs logs '{reports['a']['handle']}' --on '{client_of(a.connect()).settings.url}'",
         }
+        assert f"Replica 0 on a succeeded. Its output: {reports['a']['logs']}" in log
         assert (await drive(Run(TRAIN, connect(a=a), options, reporter=log))).outcome.state == "succeeded"
     assert "The webhook did not get replica 0: it answered 404" in log
     assert "hunter22" not in f"{log.lines}{caplog.text}"

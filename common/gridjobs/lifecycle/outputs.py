@@ -26,6 +26,7 @@ from gridjobs.transport.hosts import Host, staging
 _REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 # Of an array, what was left is told by those that ended last.
 _LAST_ELEMENTS = 40
+_APART = "; to keep them all, make a folder the output, and put $GRID_REPLICA into the names of its files"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,14 +236,16 @@ class _Fetching:
         if not is_folder:
             delivery = errand.delivery.model_copy(update={"sha256": await asyncio.to_thread(sha256_of, copy)})
             await asyncio.to_thread(deliveries.note, target, delivery, errand.since)
-        elif errand.alone and (fresh := await asyncio.to_thread(_fresh_and_different, copy, target, errand.since)):
+        is_watched = is_folder or not errand.alone
+        if is_watched and (fresh := await asyncio.to_thread(_fresh_and_different, copy, target, errand.since)):
+            whose, advice = ("something else", "") if errand.alone else ("another replica", _APART)
             self.warnings.append(
-                f"the output {inside!r} has replaced {len(fresh)} of the files that something else wrote while this "
-                f"task ran, such as {fresh[0]}"
+                f"the output {inside!r} has replaced {len(fresh)} of the files that {whose} wrote while this "
+                f"task ran, such as {fresh[0]}{advice}"
             )
 
 
 def _fresh_and_different(copy: str, target: str, since: float) -> list[str]:
-    pairs = ((new, os.path.join(target, os.path.relpath(new, copy))) for new in _files_in(copy))
+    pairs = [(new, os.path.join(target, os.path.relpath(new, copy))) for new in _files_in(copy)] or [(copy, target)]
     fresh = ((new, old) for new, old in pairs if os.path.isfile(old) and os.path.getmtime(old) > since)
-    return [old for new, old in fresh if sha256_of(new) != sha256_of(old)]
+    return [old for new, old in fresh if os.path.isfile(new) and sha256_of(new) != sha256_of(old)]

@@ -11,7 +11,7 @@ from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import JobEntry, Record
 from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.steps import Done
-from gridjobs.lifecycle.wording import happened, mend
+from gridjobs.lifecycle.wording import happened, logs_command, mend
 from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, Outcome, format_indices, format_seconds
 from gridjobs.shipping.values import traceback_in
 
@@ -120,6 +120,18 @@ def has_succeeded(record: Record, options: RunOptions) -> bool:
     return wins > 0 and (options.succeed_when == "first" or wins == len({job.replica for job in record.current}))
 
 
+def where_output_is(replica: Replica, clusters: Mapping[str, ClusterClient]) -> str:
+    """Return the command that shows it, if there is any."""
+    cluster, handle = clusters.get(replica.job.cluster), replica.status.handle
+    has_some = cluster and cluster.backend.capabilities.output and handle.refs
+    return logs_command(handle, cluster.settings.url) if cluster and has_some else ""
+
+
+def _line_of(replica: Replica, clusters: Mapping[str, ClusterClient]) -> str:
+    line = f"Replica {replica.job.replica} on {replica.job.cluster} {happened(replica.status)}"
+    return f"{line}. Its output: {command}" if (command := where_output_is(replica, clusters)) else line
+
+
 async def conclude(
     record: Record, options: RunOptions, clusters: Mapping[str, ClusterClient], reporter: Reporter
 ) -> Done:
@@ -133,7 +145,9 @@ async def conclude(
     if len(replicas) > 1 and options.succeed_when == "all":
         results = [replica.status.result for replica in replicas]
         status = replace(status, result=results if any(result is not None for result in results) else None)
-    notes = [f"Replica {r.job.replica} on {r.job.cluster} {happened(r.status)}" for r in replicas if len(replicas) > 1]
+    notes = [_line_of(replica, clusters) for replica in replicas if len(replicas) > 1]
+    for note in notes if won else ():
+        reporter.info(note)
     if not won and decisive.job.attempt > 1:
         notes.append(f"That was attempt {decisive.job.attempt}, made because {decisive.job.why}.")
     where = decisive.job.cluster

@@ -9,7 +9,7 @@ from gridjobs.client import output
 from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency import Backoff
 from gridjobs.lifecycle.report import Reporter
-from gridjobs.lifecycle.verdict import LAST_LINES, Replica
+from gridjobs.lifecycle.verdict import LAST_LINES, Replica, where_output_is
 from gridjobs.lifecycle.wording import happened
 from gridjobs.model.errors import Unavailable
 from gridjobs.transport.http.client import error_for
@@ -42,6 +42,7 @@ async def announce(
         "state": str(status.state),
         "message": reporter.masked(happened(status)),
         "output": reporter.masked("\n".join(tail)),
+        "logs": where_output_is(replica, clusters),
     }
 
     async def send() -> None:

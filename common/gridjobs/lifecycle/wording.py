@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gridjobs.client.packs.verdicts import LATE
-from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, Size, format_seconds
+from gridjobs.model import Cause, ElementStatus, JobHandle, JobState, JobStatus, Size, format_seconds
 
 _HAPPENED = {
     Cause.SIGNAL: "was killed by a signal",
@@ -46,6 +46,10 @@ def happened(item: ElementStatus) -> str:
     if item.nodes and item.state in (JobState.RUNNING, JobState.FAILED):
         text += f" on {', '.join(item.nodes[:4])}{' and more' if len(item.nodes) > 4 else ''}"
     return f"{text}: {item.reason}" if item.reason and item.reason not in text else text
+
+
+def logs_command(handle: JobHandle, url: str) -> str:
+    return f"gridjobs logs '{handle!s:.2000}' --on '{url}'"
 
 
 def mend(item: ElementStatus) -> str:
