@@ -55,4 +55,4 @@ def redis():
 
 # A package that adds a user replaces /etc/passwd, and so takes its accounts from every sshd of ours that runs.
 if __name__ == "__main__" and os.geteuid() == 0 and shutil.which("apt-get"):
-    apt_install("postgresql", "redis-server", "chromium", "openssh-server", "socat")
+    apt_install("postgresql", "redis-server", "chromium", "openssh-server", "socat", "tcsh", "zsh", "faketime")

@@ -25,7 +25,7 @@ from gridjobs.lifecycle.report import Reporter
 from gridjobs.lifecycle.standalone import account_of, observe
 from gridjobs.lifecycle.steps import Done
 from gridjobs.lifecycle.wording import happened, usage_summary
-from gridjobs.model import JobHandle, JobState, JobStatus, parse_seconds
+from gridjobs.model import JobHandle, JobState, parse_seconds
 from gridjobs.model.errors import GridError, InvalidSettings, InvalidSpec
 
 _JOB_HELP = "A handle, or the cluster's own id."
@@ -169,13 +169,14 @@ async def listing(
     wanted |= {key: value for key, value in named.items() if value}
     async with where.one() as cluster:
         ask = cluster.history if history else cluster.jobs
-        statuses: list[JobStatus] = await ask(limit=limit or None, offset=offset, **wanted)
+        statuses = await ask(limit=limit or None, offset=offset, **wanted)
     if as_json:
         terminal.json([item.to_dict() for item in statuses])
     elif not statuses:
         terminal.say("No jobs" if history else "No jobs; --history also shows those that ended long ago")
     else:
         terminal.table(job_list(statuses))
-        if len(statuses) == limit:
-            terminal.say(f"There may be more: --offset {offset + limit} goes on, and --limit 0 shows all")
+        if len(statuses) == limit and statuses.total != offset + limit:
+            more = "There may be more" if statuses.total is None else f"There are {statuses.total:,} in all"
+            terminal.say(f"{more}: --offset {offset + limit} goes on, and --limit 0 shows all")
     return 0

@@ -34,6 +34,7 @@ from gridjobs.model import (
     token_of,
 )
 from gridjobs.model.errors import GridError, InvalidSpec, NoRoom
+from gridjobs.model.filters import Page, by_our_clock
 
 log = logging.getLogger(__name__)
 Until = JobState | str | Iterable[JobState | str] | None
@@ -230,15 +231,17 @@ class Cluster:
         self._require("panic")
         await self._client.act(handle, lambda ref: self._client.session.backend.panic(ref, reason))
 
-    async def jobs(self, /, *, limit: int | None = 100, offset: int = 0, **filters: Any) -> list[JobStatus]:
+    async def jobs(self, /, *, limit: int | None = 100, offset: int = 0, total: bool = False, **filters: Any) -> Page:
         """List the jobs that the cluster holds now, newest first. docs/python.md has the filters."""
-        return await self._listing("jobs", limit, offset, filters)
+        return await self._listing("jobs", limit, offset, total or self._client.backend.lists_at_once, filters)
 
-    async def history(self, /, *, limit: int | None = 100, offset: int = 0, **filters: Any) -> list[JobStatus]:
+    async def history(
+        self, /, *, limit: int | None = 100, offset: int = 0, total: bool = False, **filters: Any
+    ) -> Page:
         """Like `jobs`, but also those that ended long ago."""
-        return await self._listing("history", limit, offset, filters)
+        return await self._listing("history", limit, offset, total, filters)
 
-    async def _listing(self, action: str, limit: int | None, offset: int, filters: dict[str, Any]) -> list[JobStatus]:
+    async def _listing(self, action: str, limit: int | None, offset: int, total: bool, filters: dict[str, Any]) -> Page:
         self._require(action)
         session, wanted = self._client.session, JobFilter(**filters)
         if offset < 0 or (limit is not None and limit < 1):
@@ -247,8 +250,14 @@ class Cluster:
             wanted.model_dump(exclude_none=True).keys() - COMMON_FILTERS - self._client.backend.capabilities.filters
         ):
             raise self._client.backend.unsupported(f"the filter {name}")
+        if relative := by_our_clock(filters):
+            lead = timedelta(seconds=await session.call(session.backend.clock_lead))
+            wanted = wanted.model_copy(update={name: getattr(wanted, name) + lead for name in relative})
         end = None if limit is None else offset + limit
-        return (await surveys.listed(session, wanted, history=action == "history", most=end))[offset:]
+        found = await surveys.listed(session, wanted, history=action == "history", most=None if total else end)
+        page = Page(found[offset:end])
+        page.total = len(found) if total or end is None or len(found) < end else None
+        return page
 
     async def capacity(self) -> Capacity:
         """Return what the cluster has, and what is free, by partition and GPU type."""

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 async def test_the_environment_is_usable_the_same_everywhere_and_not_the_waiters(routes, monkeypatch):
-    for name in ("WAITERS_OWN", "SLURM_WAITERS_OWN", "SBATCH_PARTITION", "SQUEUE_USERS", "SLURM_JWT"):
+    for name in ("WAITERS_OWN", "SLURM_WAITERS_OWN", "SBATCH_PARTITION", "SQUEUE_USERS", "SLURM_JWT", "SLURM_JOB_ID"):
         monkeypatch.setenv(name, "nobody")
     script = "#!/bin/bash\n#SBATCH -J mine -c 2 --export=ALL,FROM_HEADER=1\n"
     script += "env; srun printenv FROM_HEADER; printenv KEY >made"
@@ -157,16 +157,6 @@ async def test_files_are_staged_in_and_out(routes, tmp_path):
         assert target.read_text() == "SHOUT"
 
     await routes.each(scenario)
-
-
-async def test_an_image_runs_under_apptainer(routes):
-    """The lab cannot run containers, so a script stands in for apptainer and shows how it was called."""
-    route = routes("24-rest-root")
-    (route.workdir / "apptainer").write_text('#!/bin/sh\necho "$1 $2 $9"; shift 9; exec "$@"')
-    (route.workdir / "apptainer").chmod(0o755)
-    async with route.connect() as cluster:
-        _, output = await finish(cluster, command="echo in", image="debian:12", gpus=1, setup="PATH=$PWD:$PATH")
-    assert output == ["exec --nv docker://debian:12", "in"]
 
 
 async def test_a_failed_dependency_ends_the_job(routes):

@@ -23,7 +23,7 @@ def test_a_later_submit_takes_one_session_and_copes_with_a_site_that_has_changed
                 return sessions, list(cluster.logs(handle))
 
         home = server.home("labuser")
-        assert submit("first") == (3, [f"{home}/first"])
+        assert submit("first") == (4, [f"{home}/first"])
         assert submit("it's new") == (1, [f"{home}/it's new"])
         with pytest.raises(Rejected, match="make the folder /not/mine"):
             submit("/not/mine")

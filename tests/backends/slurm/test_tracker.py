@@ -27,7 +27,7 @@ async def test_a_task_that_the_database_takes_for_a_plain_job_does_not_speak_for
         return [Record(id="3", state=("COMPLETED",), name="allocation", accounted=True, **RAN)]
 
     tracker = Tracker(
-        SimpleNamespace(current=current, fate=SLURM.fate, settings=SLURM.settings, filters=()),
+        SimpleNamespace(current=current, fate=SLURM.fate, settings=SLURM.settings, filters=(), told_by_history=()),
         SimpleNamespace(records=records, exists=True),
         lost_after=60,
     )

@@ -139,7 +139,7 @@ class GridEngine(CommandScheduler[GridEngineSettings, Record, Request]):
         return [record for record in records if record.id in ids]
 
     async def history(self, search: Search) -> list[Record]:
-        since = time.strftime("%Y%m%d%H%M", time.gmtime(max(time.time() - search.age, 0)))
+        since = time.strftime("%Y%m%d%H%M", time.gmtime(max(await self.now() - search.age, 0)))
         pattern = search.names if len(search.names) == 1 else ["*-g1*"] * bool(search.names)
         return await self._accounted(["-b", since, *(["-o", search.user] if search.user else []), "-j", *pattern])
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import re
-import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -113,7 +112,7 @@ class HTCondor(CommandScheduler[HTCondorSettings, Record, Request]):
         return [record for batch in batches(ids) for record in await self._past(_among("ClusterId", batch))]
 
     async def history(self, search: Search) -> list[Record]:
-        since = ("-since", f"EnteredCurrentStatus < {max(int(time.time() - search.age - _HISTORY_SLACK), 1)}")
+        since = ("-since", f"EnteredCurrentStatus < {max(int(await self.now() - search.age - _HISTORY_SLACK), 1)}")
         named = [_among("JobBatchName", batch) for batch in batches([f'"{name}"' for name in search.names])]
         found = [await self._past(f"{_owned_by(search.user)} && {names}", *since) for names in named or ["true"]]
         return [record for records in found for record in records]

@@ -142,7 +142,7 @@ def fate(record: Record) -> Fate:
     if record.is_over and "condor_rm" not in record.reason and record.reason:
         return Fate(JobState.FAILED, Cause.UNKNOWN if record.nodes else Cause.NEVER_STARTED, reason=record.reason)
     if record.is_over:
-        return Fate(JobState.CANCELLED, reason="the job was cancelled")
+        return Fate(JobState.CANCELLED)
     if record.status == IDLE or (record.status == HELD and (record.hold in WANTED_HOLDS or not record.nodes)):
         return Fate(JobState.QUEUED, reason=f"held: {record.reason}" if record.status == HELD else record.reason)
     if record.status == SUSPENDED:

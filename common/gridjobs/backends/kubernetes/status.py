@@ -137,7 +137,7 @@ def _element(job: Object, pod: Object | None, verdict: bool | None) -> ElementSt
     if verdict and not (pod and _is_out_of_memory(container_of(pod).get("terminated", {}))):
         return ElementStatus(state=JobState.SUCCEEDED, exit_code=0, **_facts(pod))
     if annotation(job, marks.CANCELLED) and (pod is None or _is_deleted(pod)):
-        return ElementStatus(state=JobState.CANCELLED, reason="the job was cancelled", **_facts(pod))
+        return ElementStatus(state=JobState.CANCELLED, **_facts(pod))
     cause, code, reason = _failure(job, pod)
     return ElementStatus(state=JobState.FAILED, cause=cause, exit_code=code, reason=reason, **_facts(pod))
 

@@ -8,12 +8,14 @@ import time
 from collections.abc import Sequence
 
 from gridjobs.backends.slurm.capacity import is_usable
+from gridjobs.backends.slurm.records import Association
 from gridjobs.backends.slurm.request import Request
+from gridjobs.backends.slurm.sbatch.values import split_array
 from gridjobs.backends.slurm.transport import Transport
 from gridjobs.concurrency import Batcher
 from gridjobs.families.batch.tracker import Tracker
 from gridjobs.model import JobRef, JobState
-from gridjobs.model.errors import GridError, NoRoom, Rejected
+from gridjobs.model.errors import GridError, NoRoom, Rejected, Unsupported
 
 _ON_OUTCOME = re.compile(r"(afterok|afternotok|afterany)((?::\d+)+)", re.ASCII)
 # Many jobs may wait for room, and the queue is not listed for each of them.
@@ -25,9 +27,11 @@ class Admission:
         self._transport = transport
         self._tracker = tracker
         self._busy_until = 0.0
+        self._limits: tuple[float, list[Association]] = 0.0, []
         self._any_live: Batcher[None, bool] = Batcher(self._has_live_jobs)
 
     async def submit(self, request: Request, avoid: Sequence[str]) -> tuple[str, str]:
+        request = await self._transport.completed(request)
         if "dependency" in request.options:
             request = await self._without_purged_dependencies(request)
         if avoid and (excluded := await self._avoidable(request, avoid)):
@@ -41,6 +45,10 @@ class Admission:
         try:
             return await self._transport.submit(request)
         except NoRoom as error:
+            if (limit := await self._limit_for(request)) == 0:
+                raise Rejected(f"The site lets this account submit no jobs: {error}") from None
+            if limit is not None and limit < len(split_array(str(request.options.get("array", "0-0")))[0]):
+                raise Rejected(f"The job alone is above the site's limit of {limit} submitted jobs: {error}") from None
             if not re.search("MaxSubmit|accounting/QOS", str(error)) or "Grp" in str(error):
                 raise
             if await self._any_live.ask([]):
@@ -51,6 +59,19 @@ class Admission:
             if await self._any_live.ask([]):
                 raise
             raise Rejected(f"The job alone is above the site's limit on submitted jobs: {error}") from None
+
+    async def _limit_for(self, request: Request) -> int | None:
+        """Return the lowest limit on submitted jobs of the job's account and those above it, if that can be seen."""
+        if time.monotonic() >= self._limits[0]:
+            self._limits = time.monotonic() + _BUSY_SECONDS, []
+            with contextlib.suppress(GridError):
+                self._limits = self._limits[0], await self._transport.submit_limits()
+        user, named, rows = await self._transport.user(), request.options.get("account"), self._limits[1]
+        chain = [row for row in rows if row.user == user and (row.account == named if named else row.is_default)][:1]
+        accounts = {row.account: row for row in rows if not row.user}
+        while chain and (above := accounts.pop(chain[-1].account if chain[-1].user else chain[-1].parent, None)):
+            chain.append(above)
+        return min((row.limit for row in chain if row.limit is not None), default=None)
 
     async def _has_live_jobs(self, _: list[None]) -> bool:
         if time.monotonic() >= self._busy_until:
@@ -64,7 +85,10 @@ class Admission:
         options = request.options
         if "nodelist" in options or "clusters" in options:
             return ""
-        partitions, nodes = await self._transport.machines()
+        try:
+            partitions, nodes = await self._transport.shown_machines()
+        except Unsupported:
+            return ",".join(filter(None, (str(options.get("exclude", "")), *avoid)))
         named = str(options.get("partition", "")).split(",")
         chosen = {p.name for p in partitions if (p.name in named if any(named) else p.default is not False)}
         usable = {node.name for node in nodes if is_usable(node) and chosen.intersection(node.partitions)}

@@ -6,8 +6,9 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from gridjobs.families.batch import records
 from gridjobs.model import parse_indices, parse_size
@@ -21,6 +22,38 @@ _BLANKS = frozenset({"(null)", "N/A", "None", "NONE", "Unknown", "None assigned"
 _MOST_NODES = 100_000
 
 
+class Details(NamedTuple):
+    """What only a status shows. `time_limit` is in minutes."""
+
+    priority: int | None = None
+    time_limit: int | None = None
+    task_count: int | None = None
+    node_count: int | None = None
+    batch_host: str = ""
+    command: str = ""
+
+
+_NO_DETAILS = Details()
+# The reason of a job that Slurm has put back and holds, as after a failed prolog. It stays when the job is cancelled.
+LAUNCH_FAILED = "launch failed requeued held"
+
+
+class Association(NamedTuple):
+    """A user's place in an account or, without a `user`, the account's own. `limit` is on submitted jobs."""
+
+    account: str
+    user: str
+    parent: str
+    is_default: bool
+    limit: int | None
+
+
+def failed_step(steps: Iterable[tuple[str, str, str]]) -> str:
+    """Name the first of a script's own steps, each an id, a name and a state, that did not complete."""
+    numbered = (step for step in steps if step[0].isdecimal() and step[2] != "COMPLETED")
+    return next((f"its step {number} ({name}) ended as {state}" for number, name, state in numbered), "")
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Record(records.Record):
     """`state` is the base state and then its flags, and `nodes` a host list."""
@@ -29,6 +62,20 @@ class Record(records.Record):
     reservation: str = ""
     wckey: str = ""
     constraints: str = ""
+    cancelled_by: str = ""
+    # One that did not complete, in words.
+    failed_step: str = ""
+    # It was given a node, where its script was never started.
+    unlaunched: bool = False
+    details: Details = _NO_DETAILS
+
+    def native(self) -> dict[str, Any]:
+        known = self.details._asdict() | {"stdout": self.stdout, "stderr": self.stderr}
+        return {name: value for name, value in known.items() if value not in (None, "")}
+
+    @property
+    def is_worth_accounting(self) -> bool:
+        return self.state[0] == "CANCELLED"
 
     @property
     def is_over(self) -> bool:

@@ -101,6 +101,8 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
     data = {"dir": workdir, "marks": marked, "out": files["output"], "err": files.get("error", "")}
     if len(components) > 1:
         data["het"] = "1"
+    if re.search(r"\bsrun\b", script or spec.script or str(spec.command)) and not job.pack:
+        data["steps"] = "1"
     if by_position:
         data["index"] = "mapped" if by_script else "position"
     folders = [posixpath.dirname(path) for path in files.values()]

@@ -39,6 +39,7 @@ class SlurmSettings(SshSettings, TlsSettings):
     )
     bin_dir: str | None = Field(None, description="The folder of Slurm's commands, if they are not on the PATH.")
     accounting: bool = Field(True, description="False never asks the accounting database, for sites that forbid it.")
+    site_defaults: bool = Field(True, description="False passes over variables such as SBATCH_ACCOUNT.")
     max_array_size: int | None = Field(None, ge=1, description="The site's MaxArraySize. The default is to find out.")
     container_runtime: Literal["apptainer", "singularity", "pyxis"] = Field(
         "apptainer", description="What runs a job's image."
@@ -58,7 +59,7 @@ class SlurmSettings(SshSettings, TlsSettings):
         if sum(getattr(self, name) is not None for name in _TOKEN_SOURCES) > 1:
             raise ValueError("give only one of token, token_file and token_command")
         fields = type(self).model_fields
-        for name in ("bin_dir",) if self.is_rest else _REST_ONLY:
+        for name in ("bin_dir", "site_defaults") if self.is_rest else _REST_ONLY:
             if getattr(self, name) != fields[name].default:
                 raise ValueError(f"{name} does not apply to {address.scheme}://")
         if self.ssh_url:

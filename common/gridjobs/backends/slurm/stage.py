@@ -19,7 +19,9 @@ from gridjobs.model.errors import Unsupported
 SECRET_PREFIX = "SLURM_GRID_SECRET_"
 
 _IDS = stage.Ids("${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}", "$SLURM_ARRAY_TASK_ID", "${SLURM_RESTART_COUNT:-0}")
-_ENVIRONMENT = "USER=$SLURM_JOB_USER; export SLURM_EXPORT_ENV=ALL; unset SLURM_JWT"
+_ENVIRONMENT = "USER=$SLURM_JOB_USER; unset SLURM_JWT"
+# After the login, whose profile may say otherwise.
+_TO_ALL_RANKS = "export SLURM_EXPORT_ENV=ALL; unset SRUN_EXPORT_ENV"
 
 
 def stage_for(
@@ -42,7 +44,7 @@ def stage_for(
         raise Unsupported("Pyxis starts each element as a step that takes the whole job, so a pack has one slot")
     base = stage.stage_for(spec, _IDS, marks_folder, secret_prefix=SECRET_PREFIX, by_position=by_position)
     names = f"export SLURM_JOB_NAME={quote(spec.name or 'job')} SLURM_SUBMIT_DIR={workdir}"
-    on_start, before = [_ENVIRONMENT, *base.on_start, names], [*base.before]
+    on_start, before = [_ENVIRONMENT, *base.on_start, names], [*base.before, _TO_ALL_RANKS]
     if by_position:
         before.append('export SLURM_ARRAY_TASK_ID="$GRID_ARRAY_INDEX"')
     if whole and spec.array and (pack or by_position or len(whole) != len(spec.array.indices)):

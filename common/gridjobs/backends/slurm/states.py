@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from gridjobs.backends.slurm.records import REQUEUE_FLAGS, Record
+from gridjobs.backends.slurm.records import LAUNCH_FAILED, REQUEUE_FLAGS, Record
 from gridjobs.model import Cause, JobState
 from gridjobs.model.status import Fate, by_exit
 
@@ -57,12 +57,14 @@ def _live(record: Record) -> tuple[JobState, str]:
 def _verdict(record: Record) -> tuple[JobState, Cause | None, int | None, str]:
     state = record.state[0]
     if state == "COMPLETED":
-        return JobState.SUCCEEDED, None, 0, ""
+        return JobState.SUCCEEDED, None, 0, record.failed_step and f"warning: {record.failed_step}"
     if not record.nodes and (record.reason == "DependencyNeverSatisfied" or (state == "DEADLINE" and record.submitted)):
         reason = "it could not end by its deadline" if state == "DEADLINE" else _why_waiting(record)
         return JobState.FAILED, Cause.NEVER_STARTED, None, reason
+    if state == "CANCELLED" and (record.reason == LAUNCH_FAILED or record.unlaunched):
+        return JobState.FAILED, Cause.NODE_FAILURE, None, "its node could not launch it, as when a prolog fails"
     if state == "CANCELLED":
-        return JobState.CANCELLED, None, None, "the job was cancelled"
+        return JobState.CANCELLED, None, None, record.cancelled_by and f"{record.cancelled_by} cancelled it"
     if state in _FAILURES:
         cause, reason = _FAILURES[state]
         return JobState.FAILED, cause, None, f"{reason} ({state})"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import logging
 import re
 from abc import abstractmethod
 
@@ -10,14 +12,15 @@ from gridjobs.backend import Submission
 from gridjobs.backends.slurm import sbatch, states
 from gridjobs.backends.slurm.capacity import capacity_of
 from gridjobs.backends.slurm.output_files import output_files
-from gridjobs.backends.slurm.records import Node, Partition, Record
+from gridjobs.backends.slurm.records import Association, Node, Partition, Record
 from gridjobs.backends.slurm.request import Request, full_name, translate
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.families.batch.request import Site
 from gridjobs.families.batch.scheduler import Scheduler
 from gridjobs.model import Capacity, JobSpec
-from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable
+from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable, Unsupported
 
+log = logging.getLogger(__name__)
 _NOT_SENT = re.compile(r"unable to contact slurm controller \(connect|connection refused|in standby mode", re.I)
 # Whatever else sbatch said on the way, the job may have been queued.
 _NO_ANSWER = re.compile(r"socket timed out|zero bytes were|unexpected message received", re.IGNORECASE)
@@ -57,6 +60,9 @@ class Transport(Scheduler[SlurmSettings, Record, Request]):
     id_pattern = re.compile(r"\d+", re.ASCII)
     filters = ("user", "group", "account", "partition", "qos", "reservation", "wckey", "constraints", "cluster")
 
+    told_by_history = (*Scheduler.told_by_history, "cancelled_by", "failed_step", "unlaunched")
+    _notice = ""
+
     fate = staticmethod(states.fate)
     job_name = staticmethod(full_name)
     output_files = staticmethod(output_files)
@@ -73,8 +79,29 @@ class Transport(Scheduler[SlurmSettings, Record, Request]):
     @abstractmethod
     async def machines(self) -> tuple[list[Partition], list[Node]]: ...
 
+    @abstractmethod
+    async def submit_limits(self) -> list[Association]: ...
+
+    async def completed(self, request: Request) -> Request:
+        """Add what the site gives every job that leaves it open."""
+        return request
+
+    def pass_on(self, notice: str) -> None:
+        """Log what the site said as it took a job, unless it said the same of the one before."""
+        if notice and notice != self._notice:
+            log.warning("Slurm says: %s", notice)
+        self._notice = notice or self._notice
+
+    async def shown_machines(self) -> tuple[list[Partition], list[Node]]:
+        try:
+            return await self.machines()
+        except Rejected as error:
+            raise Unsupported(f"This site does not show its nodes, so its capacity is unknown: {error}") from None
+
     async def capacity(self) -> Capacity:
-        return await asyncio.to_thread(capacity_of, *await self.machines())
+        return await asyncio.to_thread(capacity_of, *await self.shown_machines())
 
     async def sign_in(self) -> str:
-        return f"partitions: {', '.join(partition.name for partition in (await self.machines())[0])}"
+        with contextlib.suppress(Unsupported):
+            return f"partitions: {', '.join(partition.name for partition in (await self.shown_machines())[0])}"
+        return await super().sign_in()

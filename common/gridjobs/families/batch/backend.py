@@ -55,6 +55,7 @@ class BatchBackend(Backend[S]):
         self._early_polls = EarlyPolls(host, scheduler, self._tracker) if host else None
         self._outputs = Outputs(host, scheduler, self._tracker.record) if host else None
         self._cancels = Cancels(scheduler, self._twins, self._writable_key_folder, notes)
+        self.lists_at_once = True
         self.poll_interval = _SLOW_POLL if host else scheduler.poll_interval
         self.capabilities = Capabilities(
             fields=SCRIPTED_FIELDS | {"inputs", "outputs"} if host else SCRIPTED_FIELDS - {"script_path"},
@@ -128,8 +129,7 @@ class BatchBackend(Backend[S]):
     async def status(self, refs: Sequence[JobRef]) -> Mapping[JobRef, JobStatus | GridError]:
         began = time.monotonic()
         answers = await self._twins.status(self._well_formed(refs))
-        if self._scheduler.keeps_notes:
-            await each(lambda ref: self._tidy_up(ref, answers[ref]), filter(self._may_need_tidying, answers), 8)
+        await each(lambda ref: self._tidy_up(ref, answers[ref]), filter(self._may_need_tidying, answers), 8)
         if self._early_polls:
             self._early_polls.polled(began)
         else:
@@ -143,6 +143,8 @@ class BatchBackend(Backend[S]):
     async def _tidy_up(self, ref: JobRef, answer: JobStatus | GridError) -> None:
         if job := self._tracker.jobs.get(ref):
             await self._cancels.remove_parked(ref, by_task(ref, job.answer or ()))
+            if self._early_polls and any(record.parked and not record.is_over for record in job.answer or ()):
+                self._early_polls.expect_end(ref)
         # One that never began may have a successor under the same key.
         is_over = isinstance(answer, JobStatus) and answer.state.ended and answer.exit_code != seal.CUT_CODE
         if is_over and _TOKEN.fullmatch(ref.get("secrets")) and (folder := self._key_folder(ref)):
@@ -223,6 +225,9 @@ class BatchBackend(Backend[S]):
     def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         cluster = wanted.cluster or "" if self._scheduler.by_commands else ""
         return listing.list_jobs(self._scheduler, self._accounting, wanted, history=history, cluster=cluster)
+
+    async def clock_lead(self) -> float:
+        return await self._scheduler.now() - time.time()
 
     async def origins(self, jobs: Sequence[JobStatus]) -> list[str]:
         comments = await self._scheduler.comments()

@@ -38,10 +38,11 @@ class Cancels:
     async def remove_parked(self, ref: JobRef, records: Mapping[int | None, Record]) -> None:
         """The note keeps the reason, and the claim keeps the key taken."""
         parked = {task: record for task, record in records.items() if record.parked}
-        if not (parked and self._notes and ref.token):
+        if not (parked and ref.token):
             return
-        for task, record in parked.items():
-            await self._notes.write(ref, "parked", record, task)
+        if self._notes:
+            for task, record in parked.items():
+                await self._notes.write(ref, "parked", record, task)
         if folder := self._folder_of(ref):
             await folder.bar(ref.id)
         ids = [ref.id if task is None else f"{ref.id}_{task}" for task in parked]

@@ -11,7 +11,7 @@ from gridjobs.backend import Submission
 from gridjobs.families.batch.backend import BatchBackend
 from gridjobs.families.batch.command_settings import CommandSettings
 from gridjobs.families.batch.commands import Runner, Suite, failure, plain
-from gridjobs.families.batch.draft import plain_name
+from gridjobs.families.batch.draft import plain_name, plain_stem
 from gridjobs.families.batch.records import R
 from gridjobs.families.batch.scheduler import Q, Scheduler
 from gridjobs.launch.directives import check_directives
@@ -38,6 +38,9 @@ class CommandScheduler(Scheduler[C, R, Q]):
     def job_name(self, job: Submission) -> str:
         return plain_name(job)
 
+    def kept_name(self, name: str) -> str:
+        return plain_stem(name)
+
     def read_header(self, spec: JobSpec, script: str | None = None) -> JobSpec:
         check_directives(spec, script, self.suite.title, self.directive)
         return spec
@@ -47,6 +50,9 @@ class CommandScheduler(Scheduler[C, R, Q]):
 
     async def user(self) -> str:
         return await self.runner.user(self.settings.address.username)
+
+    async def clock(self) -> float | None:
+        return await self.runner.clock()
 
     async def ask(self, argv: Sequence[str], doing: str, *, stdin: str = "", harmless: str = "") -> str:
         """Run a command and return what it printed. A failure that matches `harmless` is none."""

@@ -86,6 +86,10 @@ class Runner:
             self._user = found[1] if found else unquote(in_url or "")
         return self._user
 
+    async def clock(self) -> float | None:
+        found = re.search(r"^\d{9,11}$", (await self._host.run(["date", "+%s"])).out, re.MULTILINE)
+        return float(found[0]) if found else None
+
     async def sets_variables(self) -> bool:
         return bool((await self._found())[0])
 

@@ -18,14 +18,18 @@ from gridjobs.model import JobRef, JobSpec, job_name
 from gridjobs.model.errors import InvalidSpec
 
 _SECRET_PREFIX = "grid_secret_"
-# So that a note's name fits into a file's.
-_NAME_LENGTH = 100
+# So that, with the marks, a note's name fits into a file's.
+_NAME_LENGTH = 77
+
+
+def plain_stem(name: str) -> str:
+    """Return the user's name in the characters that every scheduler takes."""
+    name = re.sub(r"[^\w.+=-]+", "_", name, flags=re.ASCII)
+    return (name if name[:1].isalpha() else f"job_{name}")[:_NAME_LENGTH]
 
 
 def plain_name(job: Submission) -> str:
-    """Return the job's name with its marks, in the characters that every scheduler takes."""
-    name = re.sub(r"[^\w.+=-]+", "_", job.spec.name or "job", flags=re.ASCII)
-    return job_name(name if name[0].isalpha() else f"job_{name}", job.token, job.fingerprint, length=_NAME_LENGTH)
+    return job_name(plain_stem(job.spec.name or "job"), job.token, job.fingerprint)
 
 
 class Draft:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.records import Record, by_job, by_task, id_order
@@ -32,7 +32,7 @@ async def list_jobs(
     scheduler: AnyScheduler, accounting: Accounting, wanted: JobFilter, *, history: bool, cluster: str
 ) -> AsyncIterator[JobStatus]:
     user = None if wanted.user == _EVERYBODY else wanted.user or await scheduler.user() or None
-    now = time.time()
+    now = await scheduler.now()
     oldest = max(now - wanted.since.timestamp(), 0) + 1 if wanted.since else _DEFAULT_AGE
     current = await scheduler.live(user, cluster)
     listed: set[str] = set()
@@ -52,6 +52,8 @@ async def list_jobs(
             if job_id not in listed and any(_passes(record, wanted, scheduler.filters) for record in jobs[job_id]):
                 listed.add(job_id)
                 ref = JobRef(job_id, latest.token).having(cluster=cluster)
-                yield status_of(scheduler, ref, by_task(ref, jobs[job_id]), {})
+                status = status_of(scheduler, ref, by_task(ref, jobs[job_id]), {})
+                is_meant = wanted.name and status.name == scheduler.kept_name(wanted.name)
+                yield replace(status, name=wanted.name) if wanted.name and is_meant else status
             if count % 200 == 0:
                 await asyncio.sleep(0)

@@ -49,7 +49,7 @@ class Note(Record):
             return by_exit(self.exit_code or 0, self.signal)
         return {
             "start": Fate(JobState.RUNNING, reason="it has left the queue, and is not yet in the history"),
-            "cancel": Fate(JobState.CANCELLED, reason="the job was cancelled"),
+            "cancel": Fate(JobState.CANCELLED),
             "parked": Fate(JobState.FAILED, Cause.NEVER_STARTED, reason=self.reason),
             "lost": Fate(JobState.LOST, reason="it was killed, and the history does not say why"),
         }[self.kind]

@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gridjobs.model import JobRef, split_job_name
 
@@ -68,6 +68,15 @@ class Record(ABC):
     @property
     @abstractmethod
     def is_over(self) -> bool: ...
+
+    @property
+    def is_worth_accounting(self) -> bool:
+        """Its verdict is worth a short wait for the history, however briefly it ran."""
+        return False
+
+    def native(self) -> dict[str, Any]:
+        """Return more for `JobStatus.native`."""
+        return {}
 
     @property
     def hosts(self) -> tuple[str, ...]:

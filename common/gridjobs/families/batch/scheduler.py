@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from gridjobs.model.errors import GridError, Unsupported
 from gridjobs.model.status import Fate
 from gridjobs.transport.hosts import Host
 
+_SAME_CLOCK_SECONDS = 30
 S = TypeVar("S", bound=Settings)
 Q = TypeVar("Q", bound=Request)
 RecordOf = Callable[[JobRef, int | None], Awaitable[Record | None]]
@@ -51,6 +53,8 @@ class Scheduler(ABC, Generic[S, R, Q]):
     """It is reached by its commands on the host that has the files, and not by a web API."""
     makes_folders = False
     """Its `submit` passes `Request.unmade` on to `Runner.run`."""
+    told_by_history: tuple[str, ...] = ("cpu_seconds", "peak_memory", "short_of_memory")
+    """The fields of an ended job's record that only the history has."""
     keeps_notes = False
     """Its history is late, or leaves jobs out, so `notes` are written and read."""
     poll_interval = 10.0
@@ -63,6 +67,7 @@ class Scheduler(ABC, Generic[S, R, Q]):
     def __init__(self, settings: S, array_limit: int | None = None) -> None:
         self.settings = settings
         self.array_limit = array_limit
+        self._clock_lead: float | None = None
 
     @abstractmethod
     def request(self, job: Submission, site: Site, script: str | None = None) -> Q:
@@ -117,6 +122,10 @@ class Scheduler(ABC, Generic[S, R, Q]):
     def job_name(self, job: Submission) -> str:
         return job.name()
 
+    def kept_name(self, name: str) -> str:
+        """Return what `job_name` makes of the user's name, without the marks."""
+        return name
+
     def numbering(self, spec: JobSpec, site: Site) -> str:
         """Return `FROM_ZERO` or `FROM_ONE` if an array's native indices are positions, and else nothing."""
         return FROM_ZERO * needs_positions(spec, site)
@@ -139,6 +148,18 @@ class Scheduler(ABC, Generic[S, R, Q]):
 
     async def connect(self) -> None:
         """Learn what `scan_seconds` depends on."""
+
+    async def clock(self) -> float | None:
+        """Return the cluster's time, if it tells."""
+        return None
+
+    async def now(self) -> float:
+        """Return the time by the cluster's clock, which ours need not agree with."""
+        if self._clock_lead is None:
+            theirs = await self.clock()
+            lead = 0 if theirs is None else theirs - time.time()
+            self._clock_lead = lead if abs(lead) > _SAME_CLOCK_SECONDS else 0
+        return time.time() + self._clock_lead
 
     async def sign_in(self) -> str:
         """Make a call that needs the user's credentials, and return what `doctor` shows of it."""

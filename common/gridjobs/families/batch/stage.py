@@ -20,18 +20,31 @@ if [ -n "$grid_entry" ]; then SHELL=${grid_entry##*:}; HOME=${grid_entry%:*}; HO
 export USER LOGNAME HOME SHELL PATH
 case $(umask) in *[0145]) umask o-w ;; esac"""
 
-# The user's profile runs in a subshell, as it may exit or exec another shell. Functions do not pass through
-# every /bin/sh, so `module` reaches the program by BASH_ENV.
+# The user's own shell is asked, as a login would run it: with the start-up files that only an interactive one reads.
+# If one of those exits or starts another shell, the profile alone is read, in a subshell.
+# Functions do not pass through every /bin/sh, so `module` reaches the program by BASH_ENV, which all nodes must see.
 _LOGIN = """\
 grid_here=$PWD; [ ! -r /etc/profile ] || . /etc/profile >/dev/null 2>&1 </dev/null
+grid_login=$(
+  export grid_ask='echo; echo gridjobs-from; unset grid_ask; export -p; declare -f module ml _module_raw'
+  grid_ask="$grid_ask; echo gridjobs-to"
+  case ${BASH:+${SHELL##*/}} in
+    bash) [ ! -e "$HOME/.bashrc" ] || "$SHELL" -lic 'eval "$grid_ask"' ;;
+    zsh | ksh | fish) "$SHELL" -l -i -c 'exec bash -c "$grid_ask"' ;;
+    csh | tcsh) echo 'exec bash -c "$grid_ask"' | "$SHELL" -l ;;
+  esac 2>/dev/null </dev/null | sed -n '/^gridjobs-from$/,/^gridjobs-to$/{/^gridjobs-/!p;}'
+)
 for grid_file in "$HOME/.bash_profile" "$HOME/.bash_login" "$HOME/.profile"; do
-  [ -r "$grid_file" ] || continue
-  eval "$(. "$grid_file" >/dev/null 2>&1 </dev/null; export -p)" 2>/dev/null; break
+  [ -z "$grid_login" ] && [ -r "$grid_file" ] || continue
+  grid_login=$(. "$grid_file" >/dev/null 2>&1 </dev/null; export -p; declare -f module ml _module_raw 2>/dev/null)
+  break
 done
-cd "$grid_here" || exit
+eval "$grid_login" 2>/dev/null; cd "$grid_here" || exit
 if [ -z "$BASH_ENV" ] && declare -F module >/dev/null 2>&1; then
-  declare -f module ml _module_raw >"$GRID_TMP/modules"; export BASH_ENV="$GRID_TMP/modules"
-fi"""
+  grid_file=$GRID_TMP/modules; [ "$GRID_NODES" = 1 ] || [ ! -w "$grid_shared" ] || grid_file=$grid_shared/modules.$$
+  declare -f module ml _module_raw >"$grid_file"; export BASH_ENV="$grid_file"
+fi
+unset grid_shared"""
 
 
 class Ids(NamedTuple):
@@ -51,7 +64,7 @@ def stage_for(spec: JobSpec, ids: Ids, marks_folder: str, *, secret_prefix: str,
         index_is_position=by_position,
         on_exit=marks.ON_EXIT,
         ledger=Ledger(folder=quote_path(ledger_beside(marks_folder)), job_id=ids.job_id),
-        on_claim=[_KEEP_PRIVATE] if spec.secrets else [],
+        on_claim=["export grid_shared=$grid_seal", *[_KEEP_PRIVATE] * bool(spec.secrets)],
         has_files=True,
     )
 

@@ -32,6 +32,7 @@ def _fields(scheduler: AnyScheduler, record: Record) -> dict[str, Any]:
 
 def _identity(scheduler: AnyScheduler, record: Record) -> dict[str, Any]:
     native = {name: value for name in (*scheduler.filters, "workdir", "restarts") if (value := getattr(record, name))}
+    native |= record.native()
     if not record.array_id:
         native["state"] = "+".join(record.state)
     name = sys.intern(split_job_name(record.name)[0])

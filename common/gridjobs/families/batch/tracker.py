@@ -32,8 +32,7 @@ _WORTH_USAGE_SECONDS = 10
 _USAGE_PAUSES = (0.2, 0.5, 1.0)
 _USAGE_TIMEOUT = 10.0
 _USAGE_REST = 60.0
-_USED = ("cpu_seconds", "peak_memory", "short_of_memory")
-_NOT_NOTED = (*_USED, "cpus", "memory", "submitted", "user", "partition")
+_NOT_NOTED = ("cpus", "memory", "submitted", "user", "partition")
 _NONE: frozenset[int | None] = frozenset()
 
 
@@ -146,7 +145,7 @@ class Tracker:
 
     async def _add_usage(self, jobs: Mapping[JobRef, TrackedJob], cluster: str) -> None:
         for pause in (0, *_USAGE_PAUSES):
-            jobs = {r: job for r, job in jobs.items() if _lacks_usage(job) and (not pause or _worth_usage(job))}
+            jobs = {r: job for r, job in jobs.items() if _lacks_usage(job) and (not pause or _worth_usage(r, job))}
             if not jobs or not self._accounting.exists:
                 return
             await asyncio.sleep(pause)
@@ -156,7 +155,7 @@ class Tracker:
         ids = dict.fromkeys(map(lookup_id, jobs))
         past = for_ids(await self._accounting.records(ids, cluster), ids)
         for ref, job in jobs.items():
-            _add(job, ref, past.get(lookup_id(ref), ()))
+            _add(job, ref, past.get(lookup_id(ref), ()), self._scheduler.told_by_history)
 
     def _conclude(self, ref: JobRef, job: TrackedJob) -> JobStatus | None:
         records = {task: record for task, record in job.records.items() if task not in job.missing}
@@ -217,8 +216,8 @@ def _take(job: TrackedJob, ref: JobRef, answer: Sequence[Record]) -> None:
     )
 
 
-def _add(job: TrackedJob, ref: JobRef, records: Iterable[Record]) -> None:
-    """Take the ends of missing tasks, and the usage of ended ones."""
+def _add(job: TrackedJob, ref: JobRef, records: Iterable[Record], told: Sequence[str] = ()) -> None:
+    """Take the ends of missing tasks, and of ended ones the fields that are `told` only here."""
     for task, record in by_task(ref, records).items():
         known = job.records.get(task)
         if not record.is_over:
@@ -231,7 +230,7 @@ def _add(job: TrackedJob, ref: JobRef, records: Iterable[Record]) -> None:
         if task in job.missing or (known is None and None not in job.records):
             job.records[task] = record
         elif known and known.is_over and record.accounted and _is_same_run(known, record):
-            used = {name: getattr(record, name) for name in (_NOT_NOTED if isinstance(known, Note) else _USED)}
+            used = {name: getattr(record, name) for name in (*told, *_NOT_NOTED * isinstance(known, Note))}
             job.records[task] = replace(known, accounted=True, **used)
     job.missing = frozenset(t for t in job.missing if t not in job.records or not job.records[t].is_over)
     if None not in job.records and job.records:
@@ -249,10 +248,17 @@ def _lacks_usage(job: TrackedJob) -> bool:
     return all(record.is_over for record in records) and any(r.nodes and not r.accounted for r in records)
 
 
-def _worth_usage(job: TrackedJob) -> bool:
+def _worth_usage(ref: JobRef, job: TrackedJob) -> bool:
+    """With `steps`, the script starts parts whose failure it may pass over."""
     return any(
         not record.accounted
-        and (record.ended - record.started >= _WORTH_USAGE_SECONDS or record.exit_code or record.signal)
+        and (
+            record.ended - record.started >= _WORTH_USAGE_SECONDS
+            or record.exit_code
+            or record.signal
+            or record.is_worth_accounting
+            or ref.get("steps")
+        )
         and time.time() - record.ended < 60
         for record in job.records.values()
     )

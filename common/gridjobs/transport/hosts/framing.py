@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
+import shlex
 from collections.abc import Callable, Sequence
 
 Sink = Callable[[bytes], object]
@@ -12,6 +13,10 @@ _BARE = re.compile(r"[A-Za-z0-9_@+:,./-][A-Za-z0-9_@%+=:,./-]*")
 
 def command_line(argv: Sequence[str]) -> str:
     """Quote words so that sh, csh and fish read them alike, as any of these may be the user's login shell."""
+    if any("\n" in word for word in argv):
+        # csh has no way to quote a line break that sh would read alike.
+        line = " ".join(shlex.quote(word).replace("\n", "'\"$nl\"'") for word in argv)
+        argv = ["/bin/sh", "-c", 'nl=$(printf "\\n."); nl=${nl%.}; eval "exec $0"', line]
     return " ".join(
         word if _BARE.fullmatch(word) else "'" + re.sub(r"['!\\]", lambda found: f"'\\{found[0]}'", word) + "'"
         for word in argv

@@ -143,7 +143,9 @@ class RemoteHost(Host):
     async def _ask_shell(self) -> Login:
         raw, home = bytearray(), bytearray()
         frame = Frame(home.extend)
-        code, errors = await self._execute("The shell", frame.wrap(["printenv", "HOME"]), b"", raw.extend, TIMEOUT)
+        code, errors = await self._execute(
+            "The shell", frame.wrap(["sh", "-c", 'printf %s "$HOME"']), b"", raw.extend, TIMEOUT
+        )
         frame.feed(bytes(raw))
         if code is None and frame.code is None and not self._was_turned_down(errors):
             raise self._cut_off("the shell", errors)

@@ -11,10 +11,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from gridjobs.backends.slurm.records import (
+    LAUNCH_FAILED,
+    Association,
+    Details,
     Node,
     Partition,
     Record,
     blank,
+    failed_step,
     is_over,
     is_short_of_memory,
     parse_tasks,
@@ -32,10 +36,22 @@ _QUEUE_TIMES = {"submitted": "SubmitTime", "started": "StartTime", "ended": "End
 _PAST_TIMES = {"submitted": "Submit", "started": "Start", "ended": "End"}
 QUEUE_COLUMNS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "State", "exit_code", "RestartCnt", "tres-alloc", "STDOUT", "STDERR"),
+    *("PriorityLong", "TimeLimit", "NumTasks", "NumNodes", "BatchHost", "Command"),
     *(*_QUEUE_TIMES.values(), *_QUEUE_TEXTS.values(), "Name"),
 )
 PAST_COLUMNS = (
-    *("JobIDRaw", "JobID", "State", "ExitCode", "AllocTRES", "TotalCPU", "TRESUsageInTot"),
+    *(
+        "JobIDRaw",
+        "JobID",
+        "State",
+        "ExitCode",
+        "AllocTRES",
+        "TotalCPU",
+        "TRESUsageInTot",
+        "Priority",
+        "Timelimit",
+        "NNodes",
+    ),
     *(*_PAST_TIMES.values(), *_PAST_TEXTS.values(), "JobName"),
 )
 COMMENT_COLUMNS = ("ArrayJobID", "Comment")
@@ -114,6 +130,29 @@ def _state(text: str) -> tuple[str]:
     return (text.partition(" ")[0],)
 
 
+@functools.lru_cache(maxsize=256)
+def _details(priority: str, limit: str, tasks: str, nodes: str, host: str, command: str) -> Details:
+    minutes = round(seconds / 60) if (seconds := _seconds(limit)) else None
+    first = int(priority) if priority.isdecimal() else None
+    return Details(
+        first, minutes, _count(tasks) or None, _count(nodes) or None, blank(host.replace("n/a", "")), blank(command)
+    )
+
+
+def associations(text: str, default_accounts: Sequence[str]) -> list[Association]:
+    rows = (cells for line in text.splitlines() if len(cells := line.split("|")) == 5)
+    return [
+        Association(
+            account,
+            user,
+            parent,
+            account in default_accounts,
+            min((int(n) for n in limits if n.isdecimal()), default=None),
+        )
+        for account, user, parent, *limits in rows
+    ]
+
+
 def queue(text: str, zone_offset: int = 0, known: dict[int, Record] | None = None) -> list[Record]:
     """`known` has the records of the table before, by their lines' hashes, and is brought up to date.
 
@@ -144,6 +183,10 @@ def _queued(row: dict[str, str], zone_offset: int) -> Record | None:
         stderr=sys.intern(blank(row["STDERR"])),
         cpus=cpus,
         memory=memory,
+        parked=row["State"] == "PENDING" and row["Reason"] == LAUNCH_FAILED,
+        details=_details(
+            *(row[name] for name in ("PriorityLong", "TimeLimit", "NumTasks", "NumNodes", "BatchHost", "Command"))
+        ),
         **_exit(row["exit_code"]),
         **_common(row, _QUEUE_TEXTS, _QUEUE_TIMES, zone_offset),
     )
@@ -172,6 +215,8 @@ def _past_job(row: dict[str, str], steps: list[dict[str, str]], zone_offset: int
         stderr=row.get("StdErr", ""),
         cpus=cpus,
         memory=memory,
+        cancelled_by=row["State"].partition(" by ")[2],
+        details=_details(row["Priority"], row["Timelimit"], "", row["NNodes"], "", ""),
         **_exit(row["ExitCode"]),
         **_common(row, _PAST_TEXTS, _PAST_TIMES, zone_offset),
     )
@@ -183,6 +228,9 @@ def _past_job(row: dict[str, str], steps: list[dict[str, str]], zone_offset: int
         accounted=record.is_over,
         cpu_seconds=_seconds(row["TotalCPU"]),
         peak_memory=peak or None,
+        unlaunched=record.cancelled_by == "0"
+        and any(s["JobIDRaw"].endswith(".batch") and not s["ExitCode"] for s in steps),
+        failed_step=failed_step((s["JobIDRaw"].partition(".")[2], s["JobName"], _state(s["State"])[0]) for s in steps),
         short_of_memory=is_short_of_memory([_state(step["State"])[0] for step in steps], peak, memory),
     )
 

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 
+from gridjobs.backends.slurm.commands import site_defaults
 from gridjobs.backends.slurm.transport import error_from
 from gridjobs.families.batch import commands
 
@@ -15,6 +16,8 @@ _UNSET = (
     *("SQUEUE_LICENSES", "SQUEUE_FORMAT", "SINFO_PARTITION", "SINFO_FORMAT", "SCANCEL_INTERACTIVE", "SBATCH_WAIT"),
     *("SCANCEL_ACCOUNT", "SCANCEL_NAME", "SCANCEL_PARTITION", "SCANCEL_QOS", "SCANCEL_STATE", "SCANCEL_USER"),
     *("SCANCEL_WCKEY", "SCANCEL_BATCH", "SCANCEL_FULL"),
+    # These are given as options, where a job leaves them open.
+    *site_defaults.OPTIONS,
 )
 _ENV = ("env", *(word for name in _UNSET for word in ("-u", name)), "SLURM_TIME_FORMAT=%s", "SLURM_BITSTR_LEN=0")
 _OURS = re.compile(r"(SLURM|SBATCH|SRUN|SALLOC|SQUEUE|SACCT|SINFO|SCANCEL|SCONTROL)_(?!CONF(_SERVER)?$)|SLURMRESTD_")

@@ -7,12 +7,13 @@ import math
 import re
 import time
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gridjobs.backends.slurm import sbatch
-from gridjobs.backends.slurm.commands import decode
+from gridjobs.backends.slurm.commands import decode, site_defaults
 from gridjobs.backends.slurm.commands.suite import SUITE, failure
-from gridjobs.backends.slurm.records import Node, Partition, Record
+from gridjobs.backends.slurm.records import Association, Node, Partition, Record
 from gridjobs.backends.slurm.request import Request
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.transport import Transport, error_from
@@ -22,6 +23,7 @@ from gridjobs.families.batch.request import DEFAULT_MAX_ARRAY_SIZE
 from gridjobs.families.batch.scheduler import NoAccounting, Search
 from gridjobs.model.errors import GridError, JobNotFound, Rejected, Unavailable, Unsupported
 from gridjobs.transport.hosts import Host
+from gridjobs.transport.http.credentials import Once
 
 _SUBMITTED = re.compile(r"Submitted batch job (\d+)(?: on cluster ([\w.-]+))?", re.ASCII)
 _PARSABLE = re.compile(r"^(\d+)(?:;([\w.-]+))?$", re.ASCII | re.MULTILINE)
@@ -36,10 +38,16 @@ def _on(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
-def _sbatch_line(request: Request) -> list[str]:
+def _for_sbatch(request: Request) -> tuple[list[str], str]:
+    """Return the command line and the script."""
     # NIL keeps the submitter's variables out of the job. The options are all here, so the script's are not read.
     ours: sbatch.Options = {"export": "NIL", "ignore-pbs": True}
-    return ["sbatch", *sbatch.to_arguments([component | ours for component in request.components])]
+    components = [component | ours for component in request.components]
+    if len(components) == 1:
+        return ["sbatch", *sbatch.to_arguments(components)], request.script
+    # On the command line, a later component's options would also reach those before it.
+    first, _, rest = request.script.partition("\n")
+    return ["sbatch", *sbatch.to_arguments([ours])], "\n".join([first, *sbatch.to_directives(components), rest])
 
 
 class CommandTransport(Transport):
@@ -50,12 +58,14 @@ class CommandTransport(Transport):
         super().__init__(settings, settings.max_array_size)
         self._host = host
         self._runner = Runner(SUITE, host, settings.bin_dir)
+        self._site_defaults = Once(self._read_site_defaults)
+        self._names: dict[str, str] = {}
         self._config: str | None = None
         self._zone_offset: int | None = None
         self._own_rows: dict[int, Record] = {}
 
     def render(self, request: Request) -> dict[str, Any]:
-        return {"command": _sbatch_line(request), "script": request.script}
+        return dict(zip(("command", "script"), _for_sbatch(request), strict=True))
 
     async def release(self) -> str:
         return f"Slurm {await self._runner.release() or 'of an unknown release'}"
@@ -63,10 +73,18 @@ class CommandTransport(Transport):
     async def user(self) -> str:
         return await self._runner.user(self.settings.address.username)
 
+    async def _read_site_defaults(self) -> site_defaults.SiteDefaults:
+        is_ours_to_do = self.settings.site_defaults and await self._runner.sets_variables()
+        return site_defaults.SiteDefaults(await site_defaults.variables_on(self._host) if is_ours_to_do else {})
+
+    async def completed(self, request: Request) -> Request:
+        return (await self._site_defaults.get()).under(request)
+
     async def submit(self, request: Request) -> tuple[str, str]:
+        line, script = _for_sbatch(request)
         done = await self._runner.run(
-            _sbatch_line(request),
-            stdin=request.script,
+            line,
+            stdin=script,
             secrets=request.secrets,
             timeout=_SBATCH_SECONDS,
             folders=request.unmade,
@@ -77,10 +95,14 @@ class CommandTransport(Transport):
         if len(answers) == 1:
             job_id, cluster = answers.pop()
             if _SUBMITTED.search(out) or await self._is_named(job_id, cluster, request):
+                self.pass_on(" ".join(re.findall(r"^sbatch: (?!error)(?:lua: )?(.+)", plain(done.err), re.MULTILINE)))
                 return job_id, cluster
         if done.code == 0 or answers:
             raise Unavailable(f"sbatch named no job: {' '.join(out.split())[-300:]}", maybe_done=True)
-        raise failure(done, "take the job")
+        error = failure(done, "take the job")
+        if isinstance(error, Rejected) and "Unspecified error" in done.err:
+            raise Rejected(f"{error}; a site's submit filter refuses in these words")
+        raise error
 
     async def is_elsewhere(self, cluster: str) -> bool:
         own = re.search(r"^ClusterName\s*=\s*(\S+)", await self._configuration(), re.MULTILINE)
@@ -109,7 +131,10 @@ class CommandTransport(Transport):
         if done.code or not decode.has_header(text) or "sacct: error" in done.err:
             if done.code == 127 and argv[0] == "sacct":
                 raise NoAccounting
-            raise failure(done, doing)
+            error = failure(done, doing)
+            if argv[0] == "sacct" and isinstance(error, Rejected):
+                raise Rejected(f"{error}; if the site keeps sacct from its users, set accounting=false")
+            raise error
         return plain(text)
 
     async def _squeue(self, selection: Sequence[str]) -> list[Record]:
@@ -147,7 +172,11 @@ class CommandTransport(Transport):
         columns = (*decode.PAST_COLUMNS[:-1], *files, decode.PAST_COLUMNS[-1])
         argv = ["sacct", "--parsable", f"--delimiter={decode.SEPARATOR}", "--noconvert", *selection]
         text = await self._table([*argv, f"--format={','.join(columns)}"], "read its accounting")
-        return await asyncio.to_thread(decode.past, text, await self._zone(), columns)
+        records = await asyncio.to_thread(decode.past, text, await self._zone(), columns)
+        for uid in {record.cancelled_by for record in records} - {"", *self._names}:
+            found = re.search(r"uid=\d+\(([^)]+)\)", (await self._host.run(["id", uid])).out)
+            self._names[uid] = found[1] if found else f"user {uid}"
+        return [replace(r, cancelled_by=self._names[r.cancelled_by]) if r.cancelled_by else r for r in records]
 
     async def ended(self, ids: Collection[str], cluster: str) -> list[Record]:
         records = []
@@ -195,8 +224,19 @@ class CommandTransport(Transport):
         await self._act(["scancel", *_on(cluster), "--full", f"--signal={name}", job_id], f"signal job {job_id}")
 
     async def machines(self) -> tuple[list[Partition], list[Node]]:
-        text = await self._table(["sinfo", "--Node", f"--Format={decode.layout(decode.NODE_COLUMNS)}"], "list nodes")
+        text = await self._table(
+            ["sinfo", "--all", "--Node", f"--Format={decode.layout(decode.NODE_COLUMNS)}"], "list nodes"
+        )
         return await asyncio.to_thread(decode.machines, text)
+
+    async def submit_limits(self) -> list[Association]:
+        columns = "format=Account,User,ParentName,GrpSubmit,MaxSubmit"
+        rows = await self._runner.run(["sacctmgr", "-nP", "show", "assoc", columns])
+        own = await self._runner.run(["sacctmgr", "-nP", "show", "user", await self.user(), "format=DefaultAccount"])
+        return decode.associations(plain(rows.out), own.out.split()[-1:])
+
+    async def clock(self) -> float | None:
+        return await self._runner.clock()
 
     async def _configuration(self) -> str:
         if self._config is None:

@@ -40,8 +40,10 @@ class NoSuchPath(InvalidSettings):
     """This slurmrestd does not have the call."""
 
 
-class _Vague(Unavailable):
-    pass
+class Vague(Unavailable):
+    """An error that names no cause. `words` are Slurm's own."""
+
+    words = ""
 
 
 @functools.lru_cache(maxsize=64)
@@ -88,7 +90,9 @@ def _error_in(body: Json, doing: str) -> GridError | None:
     if _NOT_UNDERSTOOD.search(words):
         return Rejected(f"slurmrestd did not understand the request to {doing}: {words}")
     if _VAGUE_ERRORS & errors.keys():
-        return _Vague(f"slurmrestd could not {doing}, so the controller may be down: {words}", maybe_done=True)
+        vague = Vague(f"slurmrestd could not {doing}, so the controller may be down: {words}", maybe_done=True)
+        vague.words = words
+        return vague
     error = error_from(words, doing)
     if _OUTAGES & errors.keys() and not isinstance(error, Unavailable):
         return Unavailable(f"Slurm could not {doing}: {words}", maybe_done=True)
@@ -155,9 +159,9 @@ class Client:
                 raise AuthError("")
             try:
                 return await self._exchange(token, method, path, doing, request)
-            except _Vague as error:
+            except Vague:
                 await self._check_token(token, path)
-                raise Unavailable(str(error), maybe_done=True) from None
+                raise
         except AuthError as error:
             advice = "get one with `scontrol token`; token_file and token_command are read again as tokens expire"
             if not token.expired:

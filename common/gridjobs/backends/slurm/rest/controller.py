@@ -111,7 +111,8 @@ class Controller:
             return None
         except JobNotFound:
             return {}
-        return {row["job_id"]: tuple(row["state"]) for row in reply["jobs"]}
+        # Part 2 of a heterogeneous job is listed as its own id and "+2".
+        return {row["job_id"].partition("+")[0]: tuple(row["state"]) for row in reply["jobs"]}
 
     async def current(self, ids: Collection[str]) -> Mapping[str, Sequence[Record]]:
         known = self._known

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
 from gridjobs.backends.slurm.records import (
+    LAUNCH_FAILED,
+    Association,
+    Details,
     Node,
     Partition,
     Record,
     blank,
+    failed_step,
     is_over,
     is_short_of_memory,
     parse_tasks,
@@ -18,6 +23,8 @@ from gridjobs.backends.slurm.records import (
 )
 
 _NO_VALUE = 0xFFFFFFFE
+# Most jobs have the same.
+_details = functools.lru_cache(maxsize=256)(Details)
 
 
 def _at(item: Any, *path: str) -> Any:
@@ -61,12 +68,14 @@ def job(item: dict[str, Any]) -> Record:
     get = item.get
     exit_code, signal = _exit(get("exit_code"))
     cpus, memory = parse_tres(_text(get("tres_alloc_str")))
+    has_failed_to_launch = get("state_description") == LAUNCH_FAILED
     return Record(
         id=str(item["job_id"]),
         state=words(get("job_state")),
         **_array(get("array_job_id"), get("array_task_id"), get("array_task_string")),
         name=get("name") or "",
-        reason=_text(get("state_reason")),
+        reason=LAUNCH_FAILED if has_failed_to_launch else _text(get("state_reason")),
+        parked=has_failed_to_launch and words(get("job_state"))[:1] == ("PENDING",),
         exit_code=exit_code,
         signal=signal,
         submitted=number(get("submit_time")) or 0,
@@ -88,6 +97,11 @@ def job(item: dict[str, Any]) -> Record:
         stderr=get("standard_error") or "",
         cpus=cpus,
         memory=memory,
+        details=_details(
+            *(number(get(name)) for name in ("priority", "time_limit", "tasks", "node_count")),
+            _text(get("batch_host")),
+            _text(get("command")),
+        ),
     )
 
 
@@ -97,6 +111,24 @@ def _amount(tres: Any, kind: str) -> int | None:
 
 def _seconds(time: Any) -> float:
     return (number(_at(time, "seconds")) or 0) + (number(_at(time, "microseconds")) or 0) / 1e6
+
+
+def _step(step: dict[str, Any]) -> tuple[str, str, str]:
+    step_id = _at(step, "step", "id")
+    step_id = step_id.get("step_id") if isinstance(step_id, dict) else str(step_id).rpartition(".")[2]
+    return str(step_id), _text(_at(step, "step", "name")), "+".join(words(step.get("state")))
+
+
+def _never_ran(step: dict[str, Any]) -> bool:
+    is_cancelled_script = _step(step)[1:] == ("batch", "CANCELLED")
+    return is_cancelled_script and "PENDING" in words(_at(step, "exit_code", "status"))
+
+
+def association(item: dict[str, Any]) -> Association:
+    limits = (number(_at(item, "max", "jobs", *path)) for path in (("total",), ("per", "submitted")))
+    limit = min((limit for limit in limits if limit is not None), default=None)
+    account, user, parent = (_text(item.get(name)) for name in ("account", "user", "parent_account"))
+    return Association(account, user, parent, bool(item.get("is_default")), limit)
 
 
 def past_job(item: dict[str, Any]) -> Record:
@@ -139,6 +171,12 @@ def past_job(item: dict[str, Any]) -> Record:
         cpu_seconds=sum(_seconds(_at(step, "time", "total")) for step in steps) if measured else None,
         peak_memory=max(peaks) or None if measured else None,
         short_of_memory=is_short_of_memory(step_states, max(peaks, default=0), memory and memory * 2**20),
+        cancelled_by=_text(get("kill_request_user")),
+        unlaunched=state[:1] == ("CANCELLED",) and get("kill_request_user") == "root" and any(map(_never_ran, steps)),
+        failed_step=failed_step(map(_step, steps)) if measured else "",
+        details=_details(
+            number(get("priority")), number(_at(item, "time", "limit")), None, number(get("allocation_nodes"))
+        ),
         accounted=is_over(state) and (measured or not _text(get("nodes"))),
     )
 

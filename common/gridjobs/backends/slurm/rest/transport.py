@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -12,10 +11,10 @@ from typing import Any
 from urllib.parse import quote
 
 from gridjobs.backends.slurm import sbatch
-from gridjobs.backends.slurm.records import Node, Partition, Record
+from gridjobs.backends.slurm.records import Association, Node, Partition, Record
 from gridjobs.backends.slurm.request import Request
 from gridjobs.backends.slurm.rest import decode
-from gridjobs.backends.slurm.rest.client import Client, Json, NoSuchPath
+from gridjobs.backends.slurm.rest.client import Client, Json, NoSuchPath, Vague
 from gridjobs.backends.slurm.rest.controller import FEW_WITHOUT_STATES, Controller, decoded, is_owner
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import API_VERSIONS, SlurmSettings
@@ -26,7 +25,6 @@ from gridjobs.families.batch.scheduler import Search
 from gridjobs.model.errors import GridError, JobNotFound, NoRoom, Rejected, Unavailable, Unsupported
 from gridjobs.transport.http.client import read_each
 
-log = logging.getLogger(__name__)
 _POLL_SECONDS = 4.0
 _COSTLY_POLL_SECONDS = 10.0
 _POLICY = "accounting/qos policy"
@@ -88,7 +86,7 @@ class RestTransport(Transport):
 
     async def _post(self, request: Request) -> str:
         body = _body(request, await self._client.version())
-        reply = await self._client.slurm("POST", "/job/submit", "take the job", json=body)
+        reply = await self._answer_to(body, request.name)
         if not (job_id := str(decode.number(reply.get("job_id")) or "")):
             raise Unavailable("slurmrestd answered a submit with neither a job id nor an error", maybe_done=True)
         for warning in reply.get("warnings") or ():
@@ -96,11 +94,37 @@ class RestTransport(Transport):
                 where = warning.get("source") or "a part"
                 await self.cancel([job_id], "")
                 raise Rejected(f"Job {job_id} was withdrawn, as slurmrestd left out {where}: {warning['description']}")
-        if message := reply.get("job_submit_user_msg"):
-            log.info("Slurm on job %s: %s", job_id, message)
+        self.pass_on(reply.get("job_submit_user_msg") or "")
         name = str(request.options["job-name"])
         self._controller.remember(Record(id=job_id, state=("PENDING",), name=name, user=await self.user()))
         return job_id
+
+    async def _answer_to(self, body: dict[str, Any], name: str) -> Json:
+        """A site's filter refuses with the error of a controller that is down, or that has only just come back."""
+        for _ in range(2):
+            try:
+                return await self._client.slurm("POST", "/job/submit", "take the job", json=body)
+            except Vague as error:
+                if not await self._is_up_without(name):
+                    raise
+                words = error.words
+        raise Rejected(f"The site refused the job, as a submit filter does: {words}")
+
+    async def _is_up_without(self, name: str) -> bool:
+        with contextlib.suppress(GridError):
+            pings = (await self._client.slurm("GET", "/ping", "answer")).get("pings") or ()
+            if any("UP" in (ping.get("pinged"), ping.get("ping")) or ping.get("responding") for ping in pings):
+                return all(record.name != name for record in await self._controller.named(await self.user()))
+        return False
+
+    async def submit_limits(self) -> list[Association]:
+        return list(map(decode.association, (await self._client.database("/associations")).get("associations") or ()))
+
+    async def clock(self) -> float | None:
+        with contextlib.suppress(Rejected):
+            statistics = (await self._client.slurm("GET", "/diag", "tell the time")).get("statistics") or {}
+            return decode.number(statistics.get("req_time"))
+        return None
 
     async def _refusal_of(self, options: Options) -> str:
         """Return Slurm's first objection to a job that it cannot accept: REST has no other way to ask for limits.
@@ -207,8 +231,9 @@ class RestTransport(Transport):
         await self._act("DELETE", f"/job/{job_id}?signal=SIG{name}", f"signal job {job_id}")
 
     async def machines(self) -> tuple[list[Partition], list[Node]]:
-        partitions = await self._client.slurm("GET", "/partitions", "list the partitions")
-        nodes = await self._client.slurm("GET", "/nodes", "list the nodes")
+        also_hidden = "?flags=ALL" if await self._client.version() >= 40 else ""
+        partitions = await self._client.slurm("GET", f"/partitions{also_hidden}", "list the partitions")
+        nodes = await self._client.slurm("GET", f"/nodes{also_hidden}", "list the nodes")
         return list(map(decode.partition, partitions["partitions"])), list(map(decode.node, nodes["nodes"]))
 
     async def aclose(self) -> None:
