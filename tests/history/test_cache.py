@@ -274,3 +274,14 @@ def test_the_stored_forms(cluster, tmp_path):
     (entry,), samples = block_on(read())
     assert (entry.job.id, entry.results, entry.outputs["out"][""].size) == ("41", [{"a": 1}], 2)
     assert samples == [Sample(1767323045, "abcdefgh", 100, 20, 3, 4000, 500)]
+
+
+async def test_many_entries_are_read_at_once_without_the_damaged_and_the_missing(tmp_path):
+    store, keys = Store(LocalHost(), str(tmp_path)), [f"{number:064x}" for number in range(40)]
+    for number, key in enumerate(keys[1:], 1):
+        job, results = gridjobs.JobHandle("local"), [f"line\n{number} é"]
+        await cache.write(store, cache.Entry(key=key, job=job, kept_at=0, results=results, outputs={}))
+    damaged = next(tmp_path.rglob(keys[1]))
+    damaged.write_bytes(damaged.read_bytes().replace(b"line", b"lime"))
+    found = await cache.read_many(store, keys)
+    assert [found[key].results for key in sorted(found)] == [[f"line\n{number} é"] for number in range(2, 40)]

@@ -8,11 +8,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import stat
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -22,13 +23,15 @@ from pydantic import BaseModel, ConfigDict
 from gridjobs.client.sharing.declared import sha256_of
 from gridjobs.history.work import Parts
 from gridjobs.model import JobHandle, digest
-from gridjobs.model.errors import InvalidSpec, Rejected
+from gridjobs.model.errors import GridError, InvalidSpec, Rejected
 from gridjobs.shipping.store import Store
 from gridjobs.transport.hosts import Host, LocalHost, staging
 from gridjobs.transport.hosts.base import CHUNK
 
 _CHECK = 'cd "$1" && $(command -v sha256sum || echo shasum -a 256) -c - >/dev/null'
 _CHECK_SECONDS = 3600
+_PRINT_EACH = 'cd "$1" && LC_ALL=C xargs grep -ahs ""'
+_FEW, _AT_A_TIME = 16, 1000
 # What a job has in another form than an array, which is no change of the user's.
 _BY_FORM = frozenset({"the outputs' names", "the arguments", "the elements"})
 
@@ -89,6 +92,21 @@ async def read(store: Store, key: str) -> Entry | None:
         if (body := await _read(store, _entry_name(key))) and (entry := Entry(**json.loads(body))).key == key:
             return entry
     return None
+
+
+async def read_many(store: Store, keys: Sequence[str]) -> dict[str, Entry]:
+    """Return entries with few round trips. One that is left out may still be there, so `read` has the last word."""
+    found: dict[str, Entry] = {}
+    for start in range(0, len(keys), _AT_A_TIME) if len(keys) > _FEW else ():
+        names = "\n".join(map(_entry_name, keys[start : start + _AT_A_TIME])).encode()
+        with contextlib.suppress(GridError):
+            words = ["/bin/sh", "-c", _PRINT_EACH, "sh", await store.host.absolute(store.folder)]
+            for first, body in itertools.pairwise((await store.host.run(words, stdin=names)).stdout.split(b"\n")):
+                with contextlib.suppress(ValueError, InvalidSpec):
+                    if first + b"\n" + body == _sealed(body):
+                        entry = Entry(**json.loads(body))
+                        found[entry.key] = entry
+    return found
 
 
 async def write(store: Store, entry: Entry) -> None:

@@ -56,7 +56,8 @@ async def consult(task: Task, record: Record, cluster: str, jobs: list[JobEntry]
         units = [unit for unit in work.units if wanted.issuperset(unit.elements)]
         store = await session.call(lambda: store_of(session, "cache"))
         finder = _Finder(task, record, cluster, store, policy, work.folder)
-        found = await each(lambda unit: session.call(lambda: finder.find(unit)), units, _AT_ONCE)
+        known = await session.call(lambda: cache.read_many(store, [unit.key for unit in units]))
+        found = await each(lambda unit: session.call(lambda: finder.find(unit, known.get(unit.key))), units, _AT_ONCE)
         hits = [(unit, entry) for unit, entry in zip(units, found, strict=True) if entry]
         name = task.base(cluster).name or ""
         changes = await session.call(lambda: cache.changes_since_last_run(store, name, work.shared)) if units else None
@@ -78,8 +79,8 @@ class _Finder:
         self._cluster, self._store, self._policy = task.clusters[cluster], store, policy
         self._delivery, self._since = task.delivery(record), now().timestamp()
 
-    async def find(self, unit: Unit) -> cache.Entry | None:
-        entry = None if self._policy.refresh else await cache.read(self._store, unit.key)
+    async def find(self, unit: Unit, known: cache.Entry | None) -> cache.Entry | None:
+        entry = None if self._policy.refresh else known or await cache.read(self._store, unit.key)
         if refusal := "refresh is set" if self._policy.refresh else entry and await self._refusal(entry, unit):
             self.refusals[refusal] += 1
             return None
