@@ -10,7 +10,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
 from gridjobs import InvalidSpec, JobSpec
-from gridjobs.engine import DEFAULT_URL, check_function, suggest
+from gridjobs.engine import DEFAULT_PROFILE, check_function, suggest
 from gridjobs.engine.running import RunOptions
 from prefect_grid.runtime.cache_policy import let_cache_see_the_code
 from prefect_grid.runtime.clusters import ClustersOrBlocks
@@ -36,7 +36,7 @@ def grid_task(
     function: Callable[..., Any] | None = None,
     /,
     *,
-    on: ClustersOrBlocks = DEFAULT_URL,
+    on: ClustersOrBlocks = DEFAULT_PROFILE,
     python: str | Sequence[str] | None = None,
     as_array: bool = False,
     serializer: str = "json",

@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Scheduled
 
 from gridjobs import InvalidSpec, JobSpec, JobState, Outcome
-from gridjobs.engine import DEFAULT_URL, parse_seconds
+from gridjobs.engine import DEFAULT_PROFILE, parse_seconds
 from gridjobs.engine.running import Done, News, Run, RunOptions, Wait, finish, now, watch
 from prefect_grid.runtime import jobs
 from prefect_grid.runtime.calls import Call, awaiting, blocking, leave
@@ -131,7 +131,11 @@ async def _run(call: Call, spec: JobSpec, on: ClustersOrBlocks, check_every: obj
 
 
 def run_job_deferred(
-    spec: JobSpec, on: ClustersOrBlocks = DEFAULT_URL, *, check_every: float | str | timedelta = "5m", **options: Any
+    spec: JobSpec,
+    on: ClustersOrBlocks = DEFAULT_PROFILE,
+    *,
+    check_every: float | str | timedelta = "5m",
+    **options: Any,
 ) -> Outcome:
     """Like `run_job`, but a deployed flow holds no process while the job runs. Call it from the flow's body.
 
@@ -141,7 +145,11 @@ def run_job_deferred(
 
 
 async def arun_job_deferred(
-    spec: JobSpec, on: ClustersOrBlocks = DEFAULT_URL, *, check_every: float | str | timedelta = "5m", **options: Any
+    spec: JobSpec,
+    on: ClustersOrBlocks = DEFAULT_PROFILE,
+    *,
+    check_every: float | str | timedelta = "5m",
+    **options: Any,
 ) -> Outcome:
     """`run_job_deferred` for async flows."""
     return await awaiting(lambda call: _run(call, spec, on, check_every, RunOptions(**options)))

@@ -13,7 +13,7 @@ from prefect.logging import get_run_logger
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from gridjobs import InvalidSpec, JobSpec
-from gridjobs.engine import DEFAULT_URL, Expression, suggest
+from gridjobs.engine import DEFAULT_PROFILE, Expression, suggest
 from gridjobs.engine.running import RunOptions
 from prefect_grid.runtime.cache_policy import let_cache_see_the_code
 from prefect_grid.runtime.caller import Caller
@@ -45,7 +45,7 @@ class GridTaskRunner(ThreadPoolTaskRunner[Any]):
 
     def __init__(
         self,
-        on: ClustersOrBlocks = DEFAULT_URL,
+        on: ClustersOrBlocks = DEFAULT_PROFILE,
         *,
         python: str | Sequence[str] | None = None,
         serializer: str = "pickle",

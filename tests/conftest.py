@@ -11,9 +11,10 @@ import gridjobs
 # Tests reach nothing but loopback.
 os.environ.update(DO_NOT_TRACK="1", NO_GCE_CHECK="true", NO_PROXY="*", no_proxy="*")
 os.environ.pop("SLURM_JWT", None)
-# Nor do they leave notes in the user's state folder.
+# Nor do they leave notes in the user's state folder, or read the user's profiles.
 _state = tempfile.TemporaryDirectory(prefix="gridjobs-state-", ignore_cleanup_errors=True)
 os.environ["XDG_STATE_HOME"] = _state.name
+os.environ["GRIDJOBS_CONFIG"] = os.path.join(_state.name, "clusters.toml")
 
 # pytest rewrites our modules, as the package has a plugin. On CPython 3.11.7, that fails at random ("AST constructor
 # recursion depth mismatch") when a lazy import does it while another thread is parsing.

@@ -1,4 +1,4 @@
-"""From an Airflow connection to a cluster."""
+"""From an Airflow connection, or a profile, to a cluster."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from airflow.providers.common.compat.sdk import BaseHook, mask_secret
 
 from airflow_provider_grid.compat.calls import off_loop
 from airflow_provider_grid.connections.forms import GENERIC_TYPE, conn_type_of, conn_types_of, extra_names
-from gridjobs import Cluster, InvalidSettings
+from gridjobs import Cluster, InvalidSettings, InvalidSpec
 from gridjobs.engine import DEFAULT_URL, Settings, registry
-from gridjobs.engine.running import Batcher, replaceable, stored_settings
+from gridjobs.engine.running import Batcher, replaceable, settings_for, stored_settings, url_of
 
 # Other providers' connection types. Each function takes (connection, extras, overrides) and returns settings and url.
 _ADAPTERS = {
@@ -30,15 +30,21 @@ _lookups: weakref.WeakValueDictionary[tuple[Any, str], Batcher[None, Settings]] 
 class ClusterAddress:
     """Names a cluster without a secret, so that it can be stored with a trigger.
 
-    `overrides` are settings, `url` among them, that win over the connection's.
+    `overrides` are settings, `url` among them, that win over the connection's. `on` is a profile or a URL, in place
+    of a connection.
     """
 
     conn_id: str | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    on: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.on is not None and (self.conn_id is not None or not isinstance(self.on, str) or not self.on):
+            raise InvalidSpec("Give either conn_id, or on with the name of a profile or a URL")
 
     @property
     def name(self) -> str:
-        return str(self.overrides.get("url") or self.conn_id or DEFAULT_URL)
+        return url_of(self.on) if self.on else str(self.overrides.get("url") or self.conn_id or DEFAULT_URL)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value}
@@ -55,6 +61,11 @@ class ClusterAddress:
     @replaceable("settings")
     def _settings(self) -> Settings:
         overrides = {name: value for name, value in self.overrides.items() if value is not None}
+        if self.on:
+            settings = settings_for(self.on, **overrides)
+            for secret in filter(None, (getattr(settings, name) for name in settings.secret_fields())):
+                mask_secret(secret.get_secret_value())
+            return settings
         connection = None if self.conn_id is None else BaseHook.get_connection(self.conn_id)
         try:
             given = (_read(connection, overrides) if connection else {}) | overrides

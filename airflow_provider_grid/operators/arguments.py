@@ -15,7 +15,7 @@ RUN_OPTIONS = (
     *("cache", "right_size"),
 )
 # Without these, a job would run elsewhere or do something else.
-_ALWAYS_TEXT = ("conn_id", "command", "script", "gcp_conn_id", "impersonation_chain")
+_ALWAYS_TEXT = ("conn_id", "on", "command", "script", "gcp_conn_id", "impersonation_chain")
 SECRET_PREFIXES = ("var:", "conn:")
 
 

@@ -35,7 +35,7 @@ def find_job(cluster: BlockingCluster, handle: Any, job_id: str | int | None) ->
 class GridJobControlOperator(BaseOperator):
     """Cancels, holds, releases, suspends, resumes, requeues, signals or deletes a job, and returns its handle."""
 
-    template_fields: Sequence[str] = ("conn_id", "action", "handle", "job_id", "signal")
+    template_fields: Sequence[str] = ("conn_id", "on", "action", "handle", "job_id", "signal")
     ui_color = "#d9ecf2"
 
     def __init__(
@@ -43,6 +43,7 @@ class GridJobControlOperator(BaseOperator):
         *,
         action: str,
         conn_id: str | None = None,
+        on: str | None = None,
         handle: Any = None,
         job_id: str | int | None = None,
         signal: str | int | None = None,
@@ -51,6 +52,7 @@ class GridJobControlOperator(BaseOperator):
         super().__init__(**kwargs)
         self.action = action
         self.conn_id = conn_id
+        self.on = on
         self.handle = handle
         self.job_id = job_id
         self.signal = signal
@@ -68,7 +70,7 @@ class GridJobControlOperator(BaseOperator):
         from airflow_provider_grid.hooks import GridHook
         from airflow_provider_grid.runtime.execution import without_retries
 
-        with without_retries(), GridHook(self.conn_id).get_conn() as cluster:
+        with without_retries(), GridHook(self.conn_id, on=self.on).get_conn() as cluster:
             self._check_action()
             handle = find_job(cluster, self.handle, self.job_id)
             getattr(cluster, self.action)(handle, *([] if self.signal is None else [self.signal]))

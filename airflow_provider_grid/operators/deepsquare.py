@@ -82,13 +82,14 @@ class DeepSquareTopUpOperator(BaseOperator):
     One task instance pays once, however often it is retried or cleared. Tasks with one `key` pay once in all.
     """
 
-    template_fields: Sequence[str] = ("conn_id", "credits", "handle", "job_id", "key")
+    template_fields: Sequence[str] = ("conn_id", "on", "credits", "handle", "job_id", "key")
     ui_color = GridJobOperator.ui_color
 
     def __init__(
         self,
         *,
-        conn_id: str,
+        conn_id: str | None = None,
+        on: str | None = None,
         credits: Amount,
         handle: Any = None,
         job_id: str | int | None = None,
@@ -97,11 +98,14 @@ class DeepSquareTopUpOperator(BaseOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.conn_id = conn_id
+        self.on = on
         self.credits = credits
         self.handle = handle
         self.job_id = job_id
         self.key = key
         check_job(handle, job_id)
+        if conn_id is None and on is None:
+            raise InvalidSpec(f"Task {self.task_id!r}: {type(self).__name__} needs a conn_id")
         if is_known(credits):
             try:
                 parse_credits(credits)
@@ -116,7 +120,7 @@ class DeepSquareTopUpOperator(BaseOperator):
         if key is None and (ti := context.get("ti")):
             # Payments on the chain carry this key's mark, so it may never change.
             key = f"airflow/{ti.dag_id}/{ti.run_id}/{ti.task_id}/{-1 if ti.map_index is None else ti.map_index}"
-        with without_retries(), GridHook(self.conn_id).get_conn() as cluster:
+        with without_retries(), GridHook(self.conn_id, on=self.on).get_conn() as cluster:
             handle = find_job(cluster, self.handle, self.job_id)
             cluster.top_up(handle, str(self.credits), key)
         self.log.info("Job %s has been topped up by %s credits", handle.id, self.credits)

@@ -37,6 +37,7 @@ class JobDescription(PortableOperator):
 
     template_fields: Sequence[str] = (
         "conn_id",
+        "on",
         "script_file",
         *(name for name in (*SPEC_FIELDS, *RUN_OPTIONS) if name not in _NOT_TEMPLATED),
     )
@@ -50,6 +51,7 @@ class JobDescription(PortableOperator):
         self,
         *,
         conn_id: str | Sequence[str] | None = None,
+        on: str | Sequence[str] | None = None,
         deferrable: bool = True,
         wait_for_completion: bool = True,
         skip_on_exit_code: int | Collection[int] | None = None,
@@ -106,6 +108,7 @@ class JobDescription(PortableOperator):
         given = dict(locals())
         super().__init__(**kwargs)
         self.conn_id = conn_id
+        self.on = on
         self.deferrable = deferrable
         self.wait_for_completion = wait_for_completion
         self.skip_on_exit_code = skip_on_exit_code
@@ -127,8 +130,10 @@ class JobDescription(PortableOperator):
 
     def check_conn_id(self) -> None:
         required = self.backend is not None if self.needs_conn_id is None else self.needs_conn_id
-        if required and self.conn_id is None:
-            raise InvalidSpec(f"Task {self.task_id!r}: {type(self).__name__} needs a conn_id")
+        if required and self.conn_id is None and self.on is None:
+            raise InvalidSpec(f"Task {self.task_id!r}: {type(self).__name__} needs a conn_id, or a profile as on")
+        if self.conn_id is not None and self.on is not None:
+            raise InvalidSpec(f"Task {self.task_id!r}: give either conn_id or on; default_args may hold the other")
 
     def before_templating(self) -> None:
         if self._script_is_the_files:
@@ -156,12 +161,13 @@ class JobDescription(PortableOperator):
         from airflow_provider_grid.connections.address import ClusterAddress
 
         self.check_conn_id()
-        if self.conn_id is None:
+        if (given := self.conn_id if self.on is None else self.on) is None:
             return [ClusterAddress()]
-        conn_ids = [self.conn_id] if isinstance(self.conn_id, str) else list(self.conn_id)
-        if not conn_ids or not all(conn_ids) or len(set(conn_ids)) < len(conn_ids):
-            raise InvalidSpec(f"conn_id must name a connection, or list different ones, and is {self.conn_id!r}")
-        return [ClusterAddress(conn_id) for conn_id in conn_ids]
+        names = [given] if isinstance(given, str) else list(given)
+        if not names or not all(names) or len(set(names)) < len(names):
+            what = "conn_id must name a connection" if self.on is None else "on must name a profile"
+            raise InvalidSpec(f"{what}, or list different ones, and is {given!r}")
+        return [ClusterAddress(name) if self.on is None else ClusterAddress(on=name) for name in names]
 
     def build_spec(self, fields: dict[str, Any], context: Context) -> JobSpec:
         """Return the job, from the spec fields as they are after templating and with their secrets read."""

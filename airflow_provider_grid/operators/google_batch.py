@@ -75,9 +75,11 @@ class GoogleBatchJobOperator(GridJobOperator):
 
     def check_conn_id(self) -> None:
         project_id, region, gcp_conn_id = self._place
-        if self.conn_id is None and (project_id is None or region is None):
+        super().check_conn_id()
+        is_named = self.conn_id is not None or self.on is not None
+        if not is_named and (project_id is None or region is None):
             raise InvalidSpec(f"Task {self.task_id!r}: {type(self).__name__} needs a conn_id, or project_id and region")
-        if self.conn_id is not None and (project_id or region or gcp_conn_id not in (None, _DEFAULT_CONN_ID)):
+        if is_named and (project_id or region or gcp_conn_id not in (None, _DEFAULT_CONN_ID)):
             raise InvalidSpec(f"Task {self.task_id!r}: conn_id takes the place of project_id, region and gcp_conn_id")
 
     def targets(self) -> list[ClusterAddress]:
@@ -85,8 +87,8 @@ class GoogleBatchJobOperator(GridJobOperator):
 
         settings = {"impersonation_chain": self.impersonation_chain, "poll_interval": self.polling_period_seconds}
         overrides: dict[str, Any] = {name: _plain(value) for name, value in settings.items() if value}
-        if self.conn_id is not None:
-            return [ClusterAddress(target.conn_id, overrides) for target in super().targets()]
+        if self.conn_id is not None or self.on is not None:
+            return [ClusterAddress(target.conn_id, overrides, target.on) for target in super().targets()]
         self.check_conn_id()
         return [ClusterAddress(self.gcp_conn_id, {**overrides, "url": f"gcpbatch://{self.project_id}/{self.region}"})]
 

@@ -21,12 +21,15 @@ _ACTIONS = ("list", "cancel")
 class GridOrphansOperator(BaseOperator):
     """Lists or cancels this installation's live jobs whose task has ended or is gone, and returns them."""
 
-    template_fields: Sequence[str] = ("conn_id", "action")
+    template_fields: Sequence[str] = ("conn_id", "on", "action")
     ui_color = "#d9ecf2"
 
-    def __init__(self, *, conn_id: str | None = None, action: str = "list", **kwargs: Any) -> None:
+    def __init__(
+        self, *, conn_id: str | None = None, on: str | None = None, action: str = "list", **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.conn_id = conn_id
+        self.on = on
         self.action = action
 
     def execute(self, context: Context) -> list[dict[str, Any]]:
@@ -37,7 +40,7 @@ class GridOrphansOperator(BaseOperator):
         with without_retries():
             if self.action not in _ACTIONS:
                 raise InvalidSpec(f"action is 'list' or 'cancel', not {self.action!r}")
-            cluster = client_of(ClusterAddress(self.conn_id).cluster())
+            cluster = client_of(ClusterAddress(self.conn_id, on=self.on).cluster())
             try:
                 return block_on(self._sweep(cluster))
             finally:
@@ -53,7 +56,7 @@ class GridOrphansOperator(BaseOperator):
 
         # The jobs are listed before any state is read, so that none is of a try that began after its task's end.
         jobs = [pair for pair in await jobs_with_origins(cluster.session) if not pair[0].state.ended]
-        ours, counts = installation(), Counter(origin.get("airflow") for _, origin in jobs)
+        ours, counts = installation(), Counter(origin["airflow"] for _, origin in jobs if "airflow" in origin)
         self.log.info("%d live jobs are of this installation, %r", counts.pop(ours, 0), ours)
         if counts:
             self.log.info("Those of other installations are left alone: %s", dict(counts))

@@ -29,9 +29,12 @@ class GridSensor(BaseSensorOperator):
 
     ui_color = "#e6f1f2"
 
-    def __init__(self, *, conn_id: str | None = None, deferrable: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, *, conn_id: str | None = None, on: str | None = None, deferrable: bool = True, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.conn_id = conn_id
+        self.on = on
         self.deferrable = deferrable
 
     @abstractmethod
@@ -47,7 +50,7 @@ class GridSensor(BaseSensorOperator):
         from airflow_provider_grid.runtime.execution import without_retries
 
         try:
-            with without_retries(), GridHook(self.conn_id).get_conn() as cluster:
+            with without_retries(), GridHook(self.conn_id, on=self.on).get_conn() as cluster:
                 yield cluster
         except (AirflowFailException, JobFailed) as error:
             if self.soft_fail or self.never_fail:
@@ -74,7 +77,7 @@ class GridSensor(BaseSensorOperator):
         if not self.deferrable or self.reschedule:
             return super().execute(context)
         with without_retries():
-            check_may_defer(client := client_of(ClusterAddress(self.conn_id).cluster()), self.executor, ti)
+            check_may_defer(client := client_of(ClusterAddress(self.conn_id, on=self.on).cluster()), self.executor, ti)
         if client.backend.capabilities.same_process:
             return super().execute(context)
         if seen := self.poke(context):

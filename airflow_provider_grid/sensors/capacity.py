@@ -23,7 +23,7 @@ _FIELDS = ("cpus", "memory", "gpus", "gpu_type", "tasks", "nodes", "partition")
 class GridCapacitySensor(GridSensor):
     """Succeeds once `jobs` jobs of the given size could start, and returns how many could. It reserves nothing."""
 
-    template_fields: Sequence[str] = ("conn_id", *_FIELDS)
+    template_fields: Sequence[str] = ("conn_id", "on", *_FIELDS)
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class GridCapacitySensor(GridSensor):
         from airflow_provider_grid.connections.address import ClusterAddress
         from airflow_provider_grid.triggers import GridCapacityTrigger
 
-        target, spec = ClusterAddress(self.conn_id).to_dict(), self._spec(cluster).to_dict()
+        target, spec = ClusterAddress(self.conn_id, on=self.on).to_dict(), self._spec(cluster).to_dict()
         return GridCapacityTrigger(target=target, spec=spec, jobs=self.jobs, interval=max(self.poke_interval, 1))
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class GridJobSensor(GridSensor):
     """Succeeds once the job is in one of the states `until`, and fails if it ends in another. Returns its outcome."""
 
-    template_fields: Sequence[str] = ("conn_id", "handle", "job_id")
+    template_fields: Sequence[str] = ("conn_id", "on", "handle", "job_id")
     operator_extra_links = (JobLink(),)
     job_url = ""
 
@@ -57,7 +57,7 @@ class GridJobSensor(GridSensor):
         from airflow_provider_grid.triggers import GridJobTrigger
         from gridjobs.engine.running import Wait, Watched
 
-        target, handle = ClusterAddress(self.conn_id), find_job(cluster, self.handle, self.job_id)
+        target, handle = ClusterAddress(self.conn_id, on=self.on), find_job(cluster, self.handle, self.job_id)
         job = Watched(cluster=target.name, handle=handle, wake_on=tuple(map(JobState, self.until)))
         return GridJobTrigger.of(Wait(jobs=(job,)), {target.name: target}, owned=False, secrets=self.secrets.values())
 

@@ -34,6 +34,7 @@ class GridJobEndTrigger(BaseEventTrigger):
         states: str | Sequence[str] = "succeeded",
         interval: float = 60,
         version: int = VERSION,
+        on: str | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         wanted = sorted([states] if isinstance(states, str) else map(str, states))
@@ -43,7 +44,8 @@ class GridJobEndTrigger(BaseEventTrigger):
         if not interval >= 1:
             raise InvalidSpec("interval is a number of seconds, 1 at least")
         self.arguments: dict[str, Any] = {"conn_id": conn_id, "name": name, "states": wanted, "interval": interval}
-        self.arguments["version"] = version
+        self.arguments |= {"version": version} | ({"on": on} if on else {})
+        self._address = ClusterAddress(conn_id, on=on)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_provider_grid.triggers.GridJobEndTrigger", self.arguments
@@ -52,19 +54,20 @@ class GridJobEndTrigger(BaseEventTrigger):
         return fnmatch.fnmatchcase(job.name, self.arguments["name"])
 
     async def _look(self, bookmark: Bookmark) -> tuple[list[JobStatus], Bookmark]:
-        async with await ClusterAddress(self.arguments["conn_id"]).acluster() as cluster:
+        async with await self._address.acluster() as cluster:
             return await newly_ended(client_of(cluster).session, self._matches, bookmark)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         check_version(self.arguments, VERSION, "trigger")
         conn_id, name, states = (self.arguments[key] for key in ("conn_id", "name", "states"))
-        variable = f"gridjobs_watch_{digest(json.dumps([conn_id, name, list(states)]), 26)}"
-        about = f"gridjobs: the jobs {name!r} on {conn_id} that a watcher has told of"
+        place = conn_id or self._address.on
+        variable = f"gridjobs_watch_{digest(json.dumps([place, name, list(states)]), 26)}"
+        about = f"gridjobs: the jobs {name!r} on {place} that a watcher has told of"
         stored = await patiently(self.log, "read the watcher's place", lambda: off_loop(read_variable, variable))
         bookmark = Bookmark.from_dict(json.loads(stored or "{}"))
         while True:
             look = functools.partial(self._look, bookmark)
-            ended, bookmark = await patiently(self.log, f"list the jobs on {conn_id}", look)
+            ended, bookmark = await patiently(self.log, f"list the jobs on {place}", look)
             for job in (jobs := [job for job in ended if job.state in states]):
                 payload = {"conn_id": conn_id, "job_id": job.handle.id, "handle": str(job.handle), "name": job.name}
                 yield TriggerEvent({**payload, "state": str(job.state), "exit_code": job.exit_code})  # type: ignore[no-untyped-call]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from uuid import UUID
 
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging import get_run_logger
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -33,6 +34,11 @@ def _nested(context: C | None) -> list[C]:
 def retries(later: Tries, earlier: Tries) -> bool:
     """Return whether a call is made by a retry of something that the earlier call was inside."""
     return any(count > earlier.get(run, count) for run, count in later.items())
+
+
+def origin_of(flow_runs: Sequence[FlowRun]) -> dict[str, str]:
+    """Return what a job says on its cluster about the flow runs that it is inside, the outermost first."""
+    return {"prefect": "+".join(str(run.id) for run in flow_runs), "run": flow_runs[0].name}
 
 
 def _stored_tasks(tasks: list[TaskRunContext]) -> Iterator[tuple[str, str | None]]:
@@ -79,6 +85,7 @@ class Caller:
     # The same for the tasks of one `.map`, and empty for any other.
     map_id: str
     label: str
+    origin: dict[str, str] | None
     logger: Any
 
     @classmethod
@@ -107,6 +114,7 @@ class Caller:
             map_id=map_id,
             # The names of a map's task runs have too few digits to be all different.
             label=f"{label} ({task_runs[-1].id})" if map_id else label,
+            origin=origin_of(flow_runs) if root else None,
             logger=get_run_logger() if flow_runs or task_runs else logging.getLogger("gridjobs"),
         )
 

@@ -172,7 +172,7 @@ class Call:
             document.contents.awaited = not detach
             document.contents.clusters |= {name: place.address for name, place in places.items()}
             try_id = self.caller.try_id((document.contents.record or {}).get("try_id"))
-            turn = Turn(try_id=try_id, label=self.caller.label, siblings=self.caller.map_id)
+            turn = Turn(try_id=try_id, label=self.caller.label, siblings=self.caller.map_id, origin=self.caller.origin)
             async with opened(wanted) as clusters:
                 reporter, only_finish = self.reporter(document, reporter_type), wish.slot is not None
                 try:

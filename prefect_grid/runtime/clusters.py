@@ -16,9 +16,11 @@ from gridjobs.engine.running import (
     ClusterClient,
     HasClient,
     client_of,
+    is_profile,
     named,
     opened,
     replaceable,
+    settings_for,
     stored_settings,
     url_of,
 )
@@ -31,7 +33,7 @@ ClustersOrBlocks = ClusterOrBlock | Sequence[ClusterOrBlock] | Mapping[str, Clus
 
 @dataclass(frozen=True)
 class Place:
-    """`address` holds no secret: a saved block's name, or plain settings, or nothing where those would not do."""
+    """`address` holds no secret: a saved block's name, plain settings, a profile's name, or else nothing."""
 
     cluster: ClusterClient
     address: dict[str, Any]
@@ -49,11 +51,11 @@ def is_block_name(target: ClusterOrBlock) -> bool:
 
 
 def name_of(target: ClusterOrBlock) -> str:
-    """Return what logs, records and `per_cluster` call a cluster: a saved block's name, or else the URL."""
+    """Return what logs, records and `per_cluster` call a cluster: a saved block's or a profile's name, or the URL."""
     if not isinstance(target, str | HasClient):
         hint = "; with .map, write on=unmapped(block)" if isinstance(target, tuple) else ""
         raise InvalidSettings(
-            f"A cluster is a URL, a cluster block or a block's name, not {type(target).__name__}{hint}"
+            f"A cluster is a URL, a profile, a cluster block or a block's name, not {type(target).__name__}{hint}"
         )
     if path := _saved_as(target):
         return path.partition("/")[2]
@@ -78,6 +80,10 @@ async def _settings_at(name: str, address: Mapping[str, Any], server: Server) ->
         raise InvalidSettings(f"{name} can be reached only from {address['host']}")
     if "settings" in address:
         return settings_in(address["settings"])
+    if is_profile(profile := address.get("profile")):
+        if (settings := settings_for(str(profile))).url != address["url"]:
+            raise InvalidSettings(f"the profile {profile} leads to {settings.url} here, and not to {address['url']}")
+        return settings
     if not (path := address.get("block")):
         raise InvalidSettings(f"only the flow's own process has the credentials of {name}; save them as a block")
     slug, _, block_name = path.partition("/")
@@ -102,7 +108,10 @@ def _plain_settings(cluster: ClusterClient) -> dict[str, Any]:
 async def place_of(target: ClusterOrBlock, server: Server) -> Place:
     name, path = name_of(target), _saved_as(target)
     cluster = await reach(name, {"block": path}, server) if path and path is target else client_of(target)
-    return Place(cluster, ({"block": path} if path else _plain_settings(cluster)) | host_of(cluster))
+    address = {"block": path} if path else _plain_settings(cluster)
+    if not address and is_profile(target):
+        address = {"profile": name, "url": cluster.settings.url}
+    return Place(cluster, address | host_of(cluster))
 
 
 def host_of(cluster: ClusterClient) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from prefect.workers.base import BaseWorker, BaseWorkerResult
 
 from gridjobs import GridError, InvalidSettings, JobHandle, JobNotFound, JobStatus
 from gridjobs.engine.running import ClusterClient, Record, Run, RunOptions, Turn, now, spawn
+from prefect_grid.runtime.caller import origin_of
 from prefect_grid.runtime.clusters import host_of, is_in_reach
 from prefect_grid.server import states
 from prefect_grid.server.api import Server
@@ -140,7 +141,7 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
             for other in document.contents.clusters.keys() - {url}:
                 raise InvalidSettings(f"it is on {other}, but the job variable `cluster` now says {url}")
             document.contents.clusters[url] = host_of(cluster)
-            turn = Turn(label=flow_run.name)
+            turn = Turn(label=flow_run.name, origin=origin_of([flow_run]))
             run = Run(configuration.spec_for(cluster), {url: cluster}, options, document, turn, reporter)
             await paired.follow_job(run, document, reconnect, reschedules=configuration.reschedules)
             await reporter.flush()

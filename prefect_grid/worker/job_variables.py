@@ -65,7 +65,9 @@ class _Fields(BaseModel):
 
 
 class GridVariables(_Fields, BaseVariables):
-    cluster: str | AnyBlock = Field(DEFAULT_URL, description="The cluster's URL, or a cluster block.")
+    cluster: str | AnyBlock = Field(
+        DEFAULT_URL, description="The cluster's URL, a profile on the worker, or a cluster block."
+    )
     secrets: dict[str, str] | None = Field(
         None, description="Variables to keep out of scripts and logs; write {{ prefect.blocks.secret.NAME }} as values."
     )

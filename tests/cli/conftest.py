@@ -29,6 +29,7 @@ def surroundings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GRIDJOBS_LOCAL_STATE", str(tmp_path / "state"))
     monkeypatch.setenv("GRIDJOBS_ON", LOCAL)
+    monkeypatch.setenv("GRIDJOBS_CONFIG", str(tmp_path / "clusters.toml"))
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from gridjobs.model import suggest
 from gridjobs.model.errors import InvalidSettings
 
 DEFAULT_URL = "local://"
+DEFAULT_PROFILE = "default"
+"""Stands for the profile that the user has made the default, or else for `DEFAULT_URL`."""
 log = logging.getLogger(__name__)
 
 
@@ -42,9 +44,17 @@ def option_names(model: type[Settings]) -> set[str]:
 def model_for(url: str) -> type[Settings]:
     """Return the settings model for a URL's scheme."""
     if not isinstance(url, str) or "://" not in url:
-        raise InvalidSettings("A cluster is named by a URL, such as 'local://' or 'slurm+ssh://me@login.example.org'")
+        raise InvalidSettings(
+            "A cluster is named by a URL, such as 'slurm+ssh://me@login.example.org', or by a profile"
+        )
     family = url.strip().partition("://")[0].partition("+")[0].lower()
     if family not in _entry_points():
+        if meant := [scheme for model in installed() for scheme in model.schemes if scheme.endswith(f"+{family}")]:
+            meant.sort(key=lambda scheme: not scheme.startswith("slurm+"))
+            raise InvalidSettings(
+                f"{family}:// says how to get there, but not what runs the jobs; begin the URL with "
+                f"{' or '.join(f'{scheme}://' for scheme in meant)}"
+            )
         raise InvalidSettings(f"No backend is called {family!r}; {suggest(family, _entry_points())}")
     model: type[Settings] = _entry_points()[family].load()
     return model

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gridjobs.cli import doctor, existing, starting, usage
+from gridjobs.cli import capacity, doctor, existing, many, profiles, starting, usage
 from gridjobs.cli.exits import INTERRUPTED, OUR_ERROR, until_signalled
 from gridjobs.cli.terminal import Terminal
 from gridjobs.model.errors import GridError
@@ -26,12 +26,19 @@ _COMMANDS: dict[str, Command] = {
     "status": existing.status,
     "wait": existing.wait,
     "logs": existing.logs,
-    "cancel": existing.cancel,
-    "list": existing.listing,
+    "cancel": many.cancel,
+    "list": many.listing,
+    "capacity": capacity.capacity,
     "usage": usage.usage,
     "render": starting.render,
     "place": starting.place,
     "doctor": doctor.doctor,
+}
+_CLUSTER_COMMANDS: dict[str, Command] = {
+    "add": profiles.add,
+    "list": profiles.listing,
+    "show": profiles.show,
+    "remove": profiles.remove,
 }
 
 
@@ -86,10 +93,14 @@ def _dispatch(arguments: list[str], terminal: Terminal) -> int:
     if "--" in arguments and arguments[0] in ("run", "submit", "render", "place"):
         cut = arguments.index("--")
         arguments, after_dashes = arguments[:cut], arguments[cut + 1 :]
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_top)
     for name, command in _COMMANDS.items():
         app.command(name)(_for_typer(command, terminal, after_dashes))
+    cluster = typer.Typer(help="Keep profiles: clusters by name, with their settings.")
+    for name, command in _CLUSTER_COMMANDS.items():
+        cluster.command(name)(_for_typer(command, terminal, ()))
+    app.add_typer(cluster, name="cluster")
     return int(typer.main.get_command(app).main(arguments or ["--help"], "gridjobs", standalone_mode=False) or 0)
 
 

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import sys
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
-
-import typer
 
 from gridjobs.backend import Check, Settings
 from gridjobs.cli import trial
@@ -28,7 +25,7 @@ from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Invalid
 _STEP_SECONDS = 120
 _QUEUE_SECONDS = 300
 _MARKS = {True: ("ok", "green"), None: ("note", "yellow"), False: ("FAIL", "bold red")}
-_DEFAULTS = """If every job here needs a field, give it with --set 'defaults={"partition": "..."}'"""
+_DEFAULTS = "If every job here needs a field, give it as in --set defaults.partition=short"
 
 
 async def doctor(
@@ -94,7 +91,7 @@ async def _checks(
 
 async def _promises(terminal: Terminal, tried: trial.Trial, *, yes: bool) -> AsyncIterator[Check]:
     terminal.say(tried.cost)
-    if not (yes or (sys.stdin.isatty() and typer.confirm("Start them?", err=True))):
+    if not (yes or terminal.agrees("Start them?")):
         yield Check("promises", False, "no job was started", "Give --yes to start them")
         return
     async for check in tried.checks():

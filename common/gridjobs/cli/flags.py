@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -18,8 +18,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show neither progress nor the job's output.")]
 
 
-def flag(names: str, metavar: str | None, text: str, panel: str | None = None) -> Any:
-    return typer.Option(*names.split(), metavar=metavar, help=text, show_default=False, rich_help_panel=panel)
+def flag(
+    names: str, metavar: str | None, text: str, panel: str | None = None, complete: Callable[..., Any] | None = None
+) -> Any:
+    return typer.Option(
+        *names.split(), metavar=metavar, help=text, show_default=False, rich_help_panel=panel, autocompletion=complete
+    )
 
 
 _placing = partial(flag, panel="Placement")

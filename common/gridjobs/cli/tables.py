@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -59,6 +60,11 @@ def job_list(statuses: Sequence[JobStatus]) -> Table:
     )
     headers = ("ID", "NAME", "STATE", "EXIT", "SUBMITTED", "TIME", "REASON")
     return new_table(headers, rows, wrapped=("NAME", "REASON"))
+
+
+def tally(statuses: Sequence[JobStatus]) -> str:
+    counts = Counter(status.state for status in statuses)
+    return ", ".join(f"{counts[state]:,} {state}" for state in JobState if counts[state]) or "No jobs"
 
 
 def job_details(status: JobStatus) -> Table:

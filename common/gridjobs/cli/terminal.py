@@ -7,10 +7,12 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import typer
 from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.table import Table
@@ -76,10 +78,21 @@ class Terminal(logging.Handler):
     def json(self, value: Any) -> None:
         self.lines([json.dumps(value, indent=2 if sys.stdout.isatty() else None)])
 
-    def table(self, table: Table) -> None:
+    def table(self, table: Table, *, aside: bool = False) -> None:
         with self.out.capture() as captured:
             self.out.print(table)
-        self.lines(line.rstrip() for line in captured.get().splitlines())
+        self.lines((line.rstrip() for line in captured.get().splitlines()), aside=aside)
+
+    def agrees(self, question: str) -> bool:
+        """Ask, if there is someone to answer. Ctrl-C at the question ends the command."""
+        if not sys.stdin.isatty():
+            return False
+        # The loop's own handler would take the signal, and leave the question waiting.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return typer.confirm(question, err=True)
+        finally:
+            signal.signal(signal.SIGINT, before)
 
 
 def _write(stream: Any, text: str) -> bool:

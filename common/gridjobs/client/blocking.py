@@ -86,6 +86,6 @@ def _iterate(source: AsyncIterator[T]) -> Iterator[T]:
         yield items[0]
 
 
-def connect_blocking(url: str = registry.DEFAULT_URL, /, **settings: Any) -> BlockingCluster:
+def connect_blocking(url: str = registry.DEFAULT_PROFILE, /, **settings: Any) -> BlockingCluster:
     """Like `connect`, with the same methods as plain calls."""
     return BlockingCluster(connect(url, **settings))

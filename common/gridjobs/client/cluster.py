@@ -265,6 +265,6 @@ class Cluster:
         return await self._client.session.call(self._client.session.backend.capacity)
 
 
-def connect(url: str = registry.DEFAULT_URL, /, **settings: Any) -> Cluster:
-    """Return the cluster at a URL. This checks the settings and touches no network; the first call does."""
+def connect(url: str = registry.DEFAULT_PROFILE, /, **settings: Any) -> Cluster:
+    """Return the cluster at a URL, or of a profile. This checks the settings, and touches no network."""
     return Cluster(settings_for(url, **settings))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
@@ -42,8 +42,11 @@ async def _held(session: Session, since: datetime | None = None) -> list[JobStat
 async def jobs_with_origins(session: Session) -> list[tuple[JobStatus, dict[str, str]]]:
     """Return the jobs that the cluster holds now and that say whose they are."""
     jobs = await _held(session)
-    texts = await session.call(lambda: session.backend.origins(jobs))
-    return [(job, origin) for job, text in zip(jobs, texts, strict=True) if (origin := origin_in(text))]
+    return [(job, origin) for job, origin in zip(jobs, await origins_of(session, jobs), strict=True) if origin]
+
+
+async def origins_of(session: Session, jobs: Sequence[JobStatus]) -> list[dict[str, str]]:
+    return list(map(origin_in, await session.call(lambda: session.backend.origins(jobs))))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,20 @@
-"""The only place where a URL, a connection or a block becomes a cluster, or a fake stands in for one."""
+"""The only place where a URL, a profile, a connection or a block becomes a cluster, or a fake stands in for one."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
 from urllib.parse import unquote, urlsplit
 
 from gridjobs.backend import Settings
-from gridjobs.backend.registry import model_for
+from gridjobs.backend.registry import DEFAULT_PROFILE, DEFAULT_URL, model_for
+from gridjobs.client import profiles
 from gridjobs.client.inner import ClusterClient
+from gridjobs.client.profiles import Profiles
+from gridjobs.model import merge
 from gridjobs.model.errors import InvalidSettings
 
 ALLOW_COMMANDS = "GRIDJOBS_ALLOW_COMMANDS"
@@ -54,9 +57,46 @@ def replaced(**by_kind: Callable[..., Any]) -> Iterator[None]:
         _stand_ins.pop()
 
 
+def _meant(target: str) -> str:
+    """Return a URL or the name of a profile."""
+    return (Profiles.load().default or DEFAULT_URL) if target == DEFAULT_PROFILE else target
+
+
+def is_profile(target: object) -> bool:
+    return isinstance(target, str) and profiles.is_name(_meant(target))
+
+
+def url_behind(target: str) -> str:
+    """Return a URL as it is, or that of a profile."""
+    return Profiles.load().url(name) if profiles.is_name(name := _meant(target)) else name
+
+
+def named_secrets(target: str) -> Collection[str]:
+    """Return the secret settings whose place a profile names."""
+    return Profiles.load().secret_sources(name) if profiles.is_name(name := _meant(target)) else ()
+
+
 @replaceable("settings")
-def settings_for(url: str, /, **given: Any) -> Settings:
-    """Read a URL with its options. Keywords win over options, and `None` counts as not given."""
+def settings_for(target: str, /, **given: Any) -> Settings:
+    """Read a URL with its options, or a profile. Keywords win over both, and `None` counts as not given."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if not profiles.is_name(name := _meant(target)):
+        return _at_url(name, given)
+    known = Profiles.load()
+    url, own = known.url(name), known.values(name, given)
+    try:
+        return _at_url(url, merge(own, given))
+    except InvalidSettings as error:
+        try:
+            _at_url(url, own | {key: given[key] for key in given.keys() & model_for(url).secret_fields()})
+        except InvalidSettings as in_the_file:
+            if str(in_the_file) == str(error):
+                raise known.blame(name, error) from None
+        raise
+
+
+def split_url(url: str) -> tuple[str, dict[str, str]]:
+    """Return a URL without its options, and those."""
     model = model_for(url)
     base, _, query = url.strip().partition("?")
     try:
@@ -65,7 +105,7 @@ def settings_for(url: str, /, **given: Any) -> Settings:
         raise InvalidSettings(f"The cluster's URL is malformed: {error}") from None
     if has_password:
         raise InvalidSettings("A password in a URL ends up in logs; pass it as a setting instead")
-    options: dict[str, Any] = {}
+    options: dict[str, str] = {}
     for name, _, value in (pair.partition("=") for pair in query.split("&") if pair):
         name = unquote(name)
         if name in (*model.secret_fields(), *model.command_fields, "url"):
@@ -73,7 +113,13 @@ def settings_for(url: str, /, **given: Any) -> Settings:
         if name in options:
             raise InvalidSettings(f"The URL gives {name!r} twice")
         options[name] = unquote(value)
-    return model(**{**options, **{name: value for name, value in given.items() if value is not None}, "url": base})
+    return base, options
+
+
+def _at_url(url: str, given: Mapping[str, Any]) -> Settings:
+    base, options = split_url(url)
+    values: dict[str, Any] = {**options, **given, "url": base}
+    return model_for(url)(**values)
 
 
 def stored_settings(url: str, /, **given: Any) -> Settings:
@@ -93,12 +139,17 @@ def client_of(target: ClusterLike) -> ClusterClient:
         return ClusterClient(settings_for(target))
     if isinstance(target, HasClient):
         return target.__gridjobs_client__()
-    raise InvalidSettings(f"A cluster is a URL or what gridjobs.connect returns, not {type(target).__name__}")
+    raise InvalidSettings(
+        f"A cluster is a URL, a profile's name or what gridjobs.connect returns, not {type(target).__name__}"
+    )
 
 
 def url_of(target: ClusterLike) -> str:
-    """Return what logs, records and `per_cluster` call a cluster that was given no name: its URL, less the options."""
-    return target.strip().partition("?")[0] if isinstance(target, str) else client_of(target).settings.url
+    """Return what logs, records and `per_cluster` call a cluster that was given no name.
+
+    That is its profile's name, or its URL less the options.
+    """
+    return _meant(target).strip().partition("?")[0] if isinstance(target, str) else client_of(target).settings.url
 
 
 def named(on: Any, name_of: Callable[[Any], str] = url_of) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Those here describe a task, and are quick to load while a DAG is parsed. Those i
 """
 
 from gridjobs.backend import Settings, registry
-from gridjobs.backend.registry import DEFAULT_URL
+from gridjobs.backend.registry import DEFAULT_PROFILE, DEFAULT_URL
 from gridjobs.model import MAX_SCRIPT_BYTES, describe, digest, merge, parse_seconds, suggest
 from gridjobs.model.file_names import as_pattern, by_row
 from gridjobs.shipping.arguments import Arguments, discard

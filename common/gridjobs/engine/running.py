@@ -11,6 +11,7 @@ from gridjobs.client.surveys import Bookmark, jobs_with_origins, newly_ended
 from gridjobs.client.targets import (
     HasClient,
     client_of,
+    is_profile,
     named,
     opened,
     replaceable,

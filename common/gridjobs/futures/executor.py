@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from gridjobs.backend.registry import DEFAULT_URL
+from gridjobs.backend.registry import DEFAULT_PROFILE
 from gridjobs.client import shipper
 from gridjobs.client.chores import CHORE_NAMES
 from gridjobs.client.inner import ClusterClient
@@ -66,7 +66,7 @@ class Executor(concurrent.futures.Executor):
 
     def __init__(
         self,
-        on: Clusters = DEFAULT_URL,
+        on: Clusters = DEFAULT_PROFILE,
         *,
         python: str | Sequence[str] | None = None,
         serializer: str = "pickle",

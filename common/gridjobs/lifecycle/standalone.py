@@ -66,11 +66,11 @@ async def account_of(cluster: ClusterClient, status: JobStatus, reporter: Report
     return await explain(cluster, cluster.settings.url, status, reporter)
 
 
-async def arun(spec: JobSpec, on: Clusters = registry.DEFAULT_URL, **options: Any) -> Outcome:
+async def arun(spec: JobSpec, on: Clusters = registry.DEFAULT_PROFILE, **options: Any) -> Outcome:
     """Run a job to its end and return the outcome; raise `JobFailed` unless it succeeded.
 
-    `on` is a URL or a cluster, or a list or mapping of them. The job is cancelled if this call is. The `options`,
-    such as `key`, `queue_timeout`, `resubmit` and `allow_failures`, are listed in docs/python.md.
+    `on` is a profile, a URL or a cluster, or a list or mapping of them. The job is cancelled if this call is.
+    The `options`, such as `key`, `queue_timeout`, `resubmit` and `allow_failures`, are listed in docs/python.md.
     """
     checked = RunOptions(**options)
     async with opened(on) as clusters:
@@ -84,6 +84,6 @@ async def arun(spec: JobSpec, on: Clusters = registry.DEFAULT_URL, **options: An
     return done.checked()
 
 
-def run(spec: JobSpec, on: Clusters = registry.DEFAULT_URL, **options: Any) -> Outcome:
+def run(spec: JobSpec, on: Clusters = registry.DEFAULT_PROFILE, **options: Any) -> Outcome:
     """`arun` for code that is not async. Ctrl-C cancels the job."""
     return block_on(arun(spec, on, **options))
