@@ -39,6 +39,7 @@ class GoogleBatchJobOperator(GridJobOperator):
     """
 
     backend = "google_batch"
+    needs_conn_id = False
     template_fields: Sequence[str] = (
         *GridJobOperator.template_fields,
         *("job", "job_name", "project_id", "region", "gcp_conn_id", "impersonation_chain"),

@@ -13,7 +13,7 @@ FIELDS, OPTIONS = set(JobSpec.model_fields), set(RunOptions.model_fields)
 
 
 def test_the_operator_has_them_all_and_only_its_own_beside():
-    own = {"conn_id", "deferrable", "wait_for_completion", "skip_on_exit_code", "script_file", "render_script"}
+    own = {"conn_id", "on", "deferrable", "wait_for_completion", "skip_on_exit_code", "script_file", "render_script"}
     parameters = set(inspect.signature(GridJobOperator.__init__).parameters) - {"self", "kwargs"}
     # The time-out is Airflow's execution_timeout.
     assert parameters == FIELDS | OPTIONS - {"timeout"} | own
