@@ -103,7 +103,9 @@ class SameEverywhere:
         async def is_measured():
             return (usage := (await cluster.status(first.handle)).usage) and usage.peak_memory
 
-        await until(is_measured)
+        # A scheduler looks at a job's memory only now and then, and on a busy machine may see just the shell.
+        while await until(is_measured) < 16 << 20:
+            first = await gridjobs.arun(spec.replace(env={"AGAIN": uuid.uuid4().hex}), on=cluster, **options)
         third = await gridjobs.arun(spec.replace(env={"OTHER": "1"}), on=cluster, **options)
 
         async def was_given():

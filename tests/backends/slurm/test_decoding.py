@@ -12,6 +12,7 @@ from gridjobs.backends.slurm.commands import decode as commands
 from gridjobs.backends.slurm.commands.suite import failure
 from gridjobs.backends.slurm.records import Node, Partition, Record, expand_hosts, parse_tasks, parse_tres
 from gridjobs.backends.slurm.rest import decode as rest
+from gridjobs.backends.slurm.states import fate
 from gridjobs.families.batch.records import by_task
 from gridjobs.families.batch.statuses import status_of
 from gridjobs.model.array import format_indices
@@ -180,3 +181,9 @@ def test_a_pattern_names_the_same_file_here_and_in_the_job(parts):
 )
 def test_only_a_clear_refusal_counts_as_not_submitted(code, said, unclear):
     assert failure(Completed(code, b"", said.encode()), "take the job").maybe_done is unclear
+
+
+@pytest.mark.parametrize(("user", "state"), [("labuser", JobState.FAILED), ("root", JobState.CANCELLED)])
+def test_a_cancel_during_the_launch_is_not_taken_for_a_failed_node(user, state):
+    record = Record(id="1", state=("CANCELLED",), user=user, nodes="lab1", cancelled_by="0", unlaunched=True)
+    assert fate(record).state is state

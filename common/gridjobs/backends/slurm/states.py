@@ -61,7 +61,8 @@ def _verdict(record: Record) -> tuple[JobState, Cause | None, int | None, str]:
     if not record.nodes and (record.reason == "DependencyNeverSatisfied" or (state == "DEADLINE" and record.submitted)):
         reason = "it could not end by its deadline" if state == "DEADLINE" else _why_waiting(record)
         return JobState.FAILED, Cause.NEVER_STARTED, None, reason
-    if state == "CANCELLED" and (record.reason == LAUNCH_FAILED or record.unlaunched):
+    # Slurm gives up a launch in root's name. Of root's own job, that cannot be told from a cancel during the launch.
+    if state == "CANCELLED" and (record.reason == LAUNCH_FAILED or (record.unlaunched and record.user != "root")):
         return JobState.FAILED, Cause.NODE_FAILURE, None, "its node could not launch it, as when a prolog fails"
     if state == "CANCELLED":
         return JobState.CANCELLED, None, None, record.cancelled_by and f"{record.cancelled_by} cancelled it"
