@@ -117,7 +117,7 @@ grid_send() (
 )
 grid_slot() {{
   trap grid_woken=1 USR1 USR2; trap 'grid_woken=1 grid_stop=1' HUP INT TERM
-  GRID_TMP=$grid_pack/slot$1; GRID_RESULT=$GRID_TMP/result.json; grid_prepare; grid_cards "$1"
+  GRID_TMP=$grid_pack/slot$1; GRID_RESULT=$GRID_TMP/result.json; grid_prepare; grid_share; grid_cards "$1"
   while read -r grid_token <&7; read -r GRID_ARRAY_INDEX grid_row <&8 && [ -z "$grid_stop" ]; do
     printf '\\n%s\\n' "${{grid_sign}}b$GRID_ARRAY_INDEX"; echo >&7
     set -m 2>/dev/null
@@ -207,15 +207,21 @@ def runner_lines(
 ) -> Iterator[str]:
     """Return shell that runs the lines of `element` for each line of `$GRID_TMP/rows`. It needs `grid_tree`.
 
-    `variables` are set for each element, unless they expand to nothing.
+    `variables` are set for each element. One that is the same for all is unset if it expands to nothing.
     `until` is an expression for the second at which the job is ended, if known.
     """
     limit = math.ceil(pack.time_limit.total_seconds()) if pack.time_limit else ""
     yield f"grid_event={quote(event_prefix(token))}; grid_slots='{' '.join(map(str, range(pack.slots)))}'"
     yield f'grid_limit={limit}; grid_until="{until}"'
-    yield "grid_element() {"
+    # After a fork, each page that the shell writes to is copied. So what all elements share is set once in a slot.
+    own = {name: value for name, value in variables.items() if "GRID_ARRAY_INDEX" in value}
+    yield "grid_share() { :"
     for name, value in variables.items():
-        yield f'export {name}="{value}"' + f'; [ -n "${name}" ] || unset {name}'
+        if name not in own:
+            yield f'export {name}="{value}"; [ -n "${name}" ] || unset {name}'
+    yield from ("}", "grid_element() {")
+    if own:
+        yield "export " + " ".join(f'{name}="{value}"' for name, value in own.items())
     if pack.item:
         follow = " ".join(name for name, value in variables.items() if value == "$GRID_ARRAY_INDEX")
         yield f'export {pack.item}="${{grid_row#* }}" GRID_PACK="$grid_sign GRID_ARRAY_INDEX {follow}"'
