@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from airflow.providers.common.compat.sdk import Asset
 
 from gridjobs import GridError, JobSpec, JobStatus, Outcome, Usage
-from gridjobs.engine import by_row
+from gridjobs.engine import by_row, output_places
 
 _MOST_RESULT_BYTES = 16 * 1024
 _MOST_LISTED = 1000
@@ -81,13 +81,14 @@ def lineage_of(operator: Any, spec: JobSpec | None, outcome: Outcome | None, clu
     """Without `spec`, the files are those that the arguments name. `clusters` has each job's URL by its handle."""
     from airflow.providers.openlineage.extractors import OperatorLineage
 
-    files = JobSpec()
+    files, outputs = JobSpec(), list[str]()
     with contextlib.suppress(GridError):
-        files = by_row(spec or operator.beside_dag(JobSpec(**operator.given(("inputs", "outputs", "array")))))[0]
+        named = spec or operator.beside_dag(JobSpec(**operator.given(("inputs", "outputs", "array"))))
+        files, outputs = by_row(named)[0], output_places(named)
     # A function's large arguments travel as files of ours.
     inputs = [place for inside, place in files.inputs.items() if not inside.startswith(".gridjobs/")]
     return OperatorLineage(
         inputs=[_dataset(place) for place in inputs[:_MOST_LISTED]],
-        outputs=[_dataset(place) for place in list(files.outputs.values())[:_MOST_LISTED]],
+        outputs=[_dataset(place) for place in outputs[:_MOST_LISTED]],
         run_facets={"gridjobs": _facet(outcome, clusters)} if outcome else {},
     )

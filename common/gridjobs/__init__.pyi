@@ -33,3 +33,4 @@ from .model.status import (
 )
 from .placement.plan import Candidate as Candidate, Plan as Plan
 from .placement.planner import place as place
+from .sheets.reading import read_sheet as read_sheet

@@ -16,9 +16,9 @@ from gridjobs.cli.clusters import read_secret
 from gridjobs.cli.files import read_text
 from gridjobs.cli.flags import Words, flag
 from gridjobs.cli.pairs import nested, pairs
-from gridjobs.cli.sheet import read_sheet
 from gridjobs.model import MAX_SCRIPT_BYTES, JobSpec, parse_indices
 from gridjobs.model.errors import InvalidSpec
+from gridjobs.sheets.reading import read_sheet
 
 _AS_THEY_ARE = (
     *("setup", "name", "workdir", "image", "cpus", "memory", "gpus", "gpu_type", "disk", "tasks", "nodes"),
@@ -50,10 +50,10 @@ class JobFlags:
     env: Annotated[Words, _flag("--env -e", "NAME[=VALUE]", "A variable; by default with its value here.")] = None
     secrets: Annotated[Words, _flag("--secret", "NAME[=@FILE]", "A secret variable, from here or a file.")] = None
     array: Annotated[str | None, _flag("--array", "INDICES", "Such as 0-9 or 1-99:2,200.")] = None
-    sheet: Annotated[str | None, _flag("--sheet", "FILE", "A CSV or TSV file: an element for each row.")] = None
+    sheet: Annotated[str | None, _flag("--sheet", "FILE", "CSV, TSV, xlsx or ods: an element for each row.")] = None
     max_parallel: Annotated[int | None, _flag("--max-parallel", "N", "Elements that run at a time.")] = None
     inputs: Annotated[Words, _flag("--input", "[NAME=]PATH", "A file to copy to the job first.")] = None
-    outputs: Annotated[Words, _flag("--output", "[NAME=]PATH", "A file of the job's to copy back to PATH.")] = None
+    outputs: Annotated[Words, _flag("--output", "[NAME=]PATH", "A file or pattern to copy back to PATH.")] = None
     code: Annotated[Words, _flag("--code", "PATH", "A folder or file to send, less what git ignores.")] = None
     requirements: Annotated[Words, _flag("--requirements", "FILE|PACKAGE", "Such as uv.lock, or numpy.")] = None
     options: Annotated[Words, _flag("--option", "BACKEND.KEY=VALUE", "A native option: slurm.qos=high.")] = None

@@ -22,7 +22,7 @@ def scales(spec: JobSpec, most: int | None) -> tuple[Callable[[int], int] | None
         return None, 0
     texts = [spec.script or "", *(spec.command or ()), *spec.args, *spec.setup, *spec.env, *spec.env.values()]
     room = most - _OWN_BYTES - row_bytes({"program": "".join(texts)})
-    files = _FILE_BYTES * sum("{" in inside for inside in (*spec.inputs, *spec.outputs))
+    files = _FILE_BYTES * sum("{" in path for path in (*spec.inputs, *spec.outputs, *filter(is_pattern, spec.outputs)))
     return (lambda index: row_bytes(rows[index]) + files) if room > 0 else None, room
 
 

@@ -35,6 +35,7 @@ from gridjobs.model import (
 )
 from gridjobs.model.errors import GridError, InvalidSpec, NoRoom
 from gridjobs.model.filters import Page, by_our_clock
+from gridjobs.model.near_misses import near_misses
 
 log = logging.getLogger(__name__)
 Until = JobState | str | Iterable[JobState | str] | None
@@ -85,7 +86,10 @@ class Cluster:
         order = Order(spec=spec, key=uuid.uuid4().hex if key is None else submitter.check_key(key), new=key is None)
         if isinstance(spec, JobSpec):
             submitter.refuse_if_unattended(self._client.backend, spec)
-            order = replace(order, shipment=await self._ship(submitter.resolve(self._client.backend, spec)))
+            resolved = submitter.resolve(self._client.backend, spec)
+            for warning in near_misses(resolved):
+                log.warning("%s", warning)
+            order = replace(order, shipment=await self._ship(resolved))
         waited = False
 
         async def attempt() -> JobHandle:

@@ -27,6 +27,7 @@ from gridjobs.launch import project
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import Unsupported
 from gridjobs.model.file_names import as_pattern
+from gridjobs.model.patterns import folder_for, is_pattern, split
 from gridjobs.shipping import imports, packages, pins, snapshot, store
 from gridjobs.shipping.on_node import text_of
 from gridjobs.shipping.snapshot import Snapshot
@@ -46,10 +47,23 @@ export VIRTUAL_ENV GRID_PYTHON PATH; exec "$@\""""
 def take_snapshot(spec: JobSpec, *connections: Settings) -> Snapshot:
     """Our own folders, like the spec's outputs, may lie inside the project."""
     folders = [folder for settings in connections for folder in settings.own_folders()]
-    paths = [path.removeprefix("file://") for path in (*spec.outputs.values(), *folders) if path]
-    real = [os.path.realpath(os.path.expanduser(path)) for path in paths]
+    named = [
+        outside
+        for inside, outside in spec.outputs.items()
+        if not (is_pattern(inside) and os.path.isdir(_real(outside)))
+    ]
+    real = [_real(path) for path in (*named, *folders) if path]
     patterns = [as_pattern(glob.escape(path)) for path in real if as_pattern(path) != path]
-    return snapshot.take(spec.code, [*(path for path in real if "*" not in path), *patterns])
+    matched = [_as_delivered(*entry) for entry in spec.outputs.items() if is_pattern(entry[0])]
+    return snapshot.take(spec.code, [*(path for path in real if "*" not in path), *patterns], matched)
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path.removeprefix("file://")))
+
+
+def _as_delivered(pattern: str, outside: str) -> str:
+    return as_pattern(os.path.join(glob.escape(_real(folder_for(pattern, outside))), split(pattern)[1]))
 
 
 def project_digest(spec: JobSpec, *connections: Settings) -> list[str]:

@@ -29,7 +29,7 @@ from gridjobs.model import (
     token_of,
 )
 from gridjobs.model.errors import AuthError, GridError, InvalidSpec, Rejected, Unavailable, Unsupported
-from gridjobs.model.file_names import by_row
+from gridjobs.model.file_names import by_row, check_patterns
 from gridjobs.shipping.calls import as_first_released, steady, value_files
 
 MAX_KEY_LENGTH = 4096
@@ -107,6 +107,13 @@ def resolve(backend: Backend[Any], spec: JobSpec) -> JobSpec:
     if (spec.code or spec.requirements) and not spec.has_program:
         raise InvalidSpec("code and requirements are for a command, script or script_path, and the job has none")
     by_row(spec)
+    # Brackets alone are part of a name where the cluster does the copying.
+    if not can.has_files and (wild := [path for path in spec.outputs if "*" in path or "?" in path]):
+        raise Unsupported(
+            f"{settings.title} copies outputs by their names, so it cannot take the pattern {wild[0]!r}; "
+            "have the job write those files into a folder, and make that the output"
+        )
+    check_patterns(spec)
     if not spec.has_program and not own_options(backend, spec):
         raise InvalidSpec("The job has nothing to run; give command, script or script_path")
     return spec

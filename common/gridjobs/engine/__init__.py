@@ -6,7 +6,7 @@ Those here describe a task, and are quick to load while a DAG is parsed. Those i
 from gridjobs.backend import Settings, registry
 from gridjobs.backend.registry import DEFAULT_URL
 from gridjobs.model import MAX_SCRIPT_BYTES, describe, digest, merge, parse_seconds, suggest
-from gridjobs.model.file_names import as_pattern, by_row
+from gridjobs.model.file_names import as_pattern, by_row, output_places
 from gridjobs.shipping.arguments import Arguments, discard
 from gridjobs.shipping.calls import as_first_released, steady
 from gridjobs.shipping.functions import Shipped, check_function, check_serializer

@@ -15,6 +15,7 @@ import stat
 import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +23,7 @@ from pydantic import BaseModel, ConfigDict
 
 from gridjobs.client.sharing.declared import sha256_of
 from gridjobs.history.work import Parts
-from gridjobs.model import JobHandle, digest
+from gridjobs.model import JobHandle, digest, patterns
 from gridjobs.model.errors import GridError, InvalidSpec, Rejected
 from gridjobs.shipping.store import Store
 from gridjobs.transport.hosts import Host, LocalHost, staging
@@ -42,7 +43,8 @@ class File(NamedTuple):
     mode: int
 
 
-# An output's files, and with None its folders, by their paths within it. It itself has the empty path.
+# An output's files, and with None its folders, by their paths within it. It itself has the empty path,
+# which the matches of a pattern lack.
 Manifest = dict[str, File | None]
 
 
@@ -125,11 +127,13 @@ async def changes_since_last_run(store: Store, name: str, parts: Parts) -> list[
     return [part for part in comparable if parts.get(part) != known.get(part)]
 
 
-def _manifest_of(top: str) -> Manifest:
+def _manifest_of(top: str, matches: Sequence[str] | None) -> Manifest:
     def file(path: str) -> File:
         found = os.stat(path)
         return File(sha256_of(path), found.st_size, found.st_mode & 0o777)
 
+    if matches is not None:
+        return {path: file(os.path.join(top, path)) for path in matches}
     manifest: Manifest = {} if os.path.isdir(top) else {"": file(top)}
     for folder, _, names in os.walk(top):
         inside = os.path.relpath(folder, top) if folder != top else ""
@@ -138,9 +142,9 @@ def _manifest_of(top: str) -> Manifest:
     return manifest
 
 
-async def keep_output(store: Store, copy: str, most: int) -> Manifest:
+async def keep_output(store: Store, copy: str, most: int, matches: Sequence[str] | None = None) -> Manifest:
     """Describe an output that has just been fetched, and put its files into the store unless it is too large."""
-    manifest = await asyncio.to_thread(_manifest_of, copy)
+    manifest = await asyncio.to_thread(_manifest_of, copy, matches)
     files = {path: file for path, file in manifest.items() if file and file.size}
     for path, file in files.items() if sum(file.size for file in files.values()) <= most else ():
         if not await store.host.read(store.path(_file_name(file.sha256)), file.size - 1, 1):
@@ -150,9 +154,8 @@ async def keep_output(store: Store, copy: str, most: int) -> Manifest:
 
 async def is_in_place(host: Host, folder: str, entry: Entry) -> bool:
     """Say whether a shared folder still has the job's outputs, on which other jobs there may build."""
-    files = (
-        (staging.join(inside, path), file) for inside, tree in entry.outputs.items() for path, file in tree.items()
-    )
+    trees = ((inside if "" in tree else patterns.split(inside)[0], tree) for inside, tree in entry.outputs.items())
+    files = ((staging.join(top, path), file) for top, tree in trees for path, file in tree.items())
     if not (listed := "".join(f"{file.sha256}  ./{path}\n" for path, file in files if file)):
         return True
     words = ["/bin/sh", "-c", _CHECK, "sh", await host.absolute(folder)]
@@ -176,16 +179,23 @@ async def restore(store: Store, entry: Entry, outputs: Mapping[str, str], approv
     for inside, outside in outputs.items():
         if (manifest := entry.outputs.get(inside)) is None:
             return None
+        place = outside if "" in manifest else patterns.folder_for(inside, outside)
         try:
-            if wanted := await asyncio.to_thread(_differing, manifest, await staging.target_of(outside)):
+            if wanted := await asyncio.to_thread(_differing, manifest, await staging.target_of(place)):
                 with tempfile.TemporaryDirectory(prefix="gridjobs-cache-") as folder:
                     for path, file in wanted.items():
                         await _bring(store, file, Path(folder, "output", path))
-                    await staging.fetch_output(LocalHost(), folder, "output", outside, approve)
+                    check = approve if "" in manifest else partial(_approve_each, approve, list(wanted))
+                    await staging.fetch_output(LocalHost(), folder, "output", place, check)
                 restored.append(outside)
         except (Rejected, OSError):
             return None
     return restored
+
+
+async def _approve_each(approve: staging.Approve, paths: Sequence[str], copy: str, target: str) -> None:
+    for path in paths:
+        await approve(os.path.join(copy, path), os.path.join(target, path))
 
 
 async def _bring(store: Store, file: File | None, path: Path) -> None:

@@ -8,16 +8,20 @@ Running jobs outlive releases, so facts may be added to the line but none may ch
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from shlex import quote
 from typing import Any
 
 from gridjobs.backend import Submission
+from gridjobs.launch import matching
 from gridjobs.launch.result import MARK, MAX_RESULT_BYTES, decode_result
 from gridjobs.model import digest
+from gridjobs.model.patterns import is_pattern
 
 # Reading a larger output once more would take a noticeable part of the job's time.
 MAX_CHECKSUM_BYTES = 256 * 2**20
@@ -99,6 +103,11 @@ class Closing:
         if kind == "d":
             return Stamp(size, files=more, old=old, kept=self._number(f"k{_fact_of(output)}") or 0)
         return Stamp(size, None, more, kind == "g", old)
+
+    def matched(self, pattern: str) -> Stamp | None:
+        """Return the size and the number of the matching files that the job has written."""
+        found = re.fullmatch(r"(\d+):(\d+)", self.facts.get(f"m{_fact_of(pattern)}", ""))
+        return Stamp(int(found[1]), files=int(found[2])) if found else None
 
 
 def read_closing(text: bytes, token: str, element: int | None) -> Closing | None:
@@ -185,12 +194,18 @@ done 4>&1 5>&2
   { grid_facts=${grid_facts% log=*}; grid_say; }"""
 
 
-def _for_outputs(job: Submission, line: Callable[[str, str], str]) -> list[str]:
-    """Return a line for each output, from its fact and its path. One that is an element's own is only its to run."""
+def _word(path: str) -> str:
+    return quote(f"./{posixpath.normpath(path)}")
+
+
+def _for_outputs(
+    job: Submission, paths: Iterable[str], line: Callable[[str], str], most: float = MAX_STAMPS
+) -> list[str]:
+    """Return a line for each of these outputs. One that is an element's own is only its to run."""
     lines: dict[int | None, list[str]] = {}
-    for path in job.spec.outputs:
+    for path in paths:
         own = lines.setdefault(job.owners.get(path), [])
-        own += [line(_fact_of(path), quote(f"./{posixpath.normpath(path)}"))] * (len(own) < MAX_STAMPS)
+        own += [line(path)] * (len(own) < most)
     shared, cases = (
         lines.pop(None, []),
         [f"{index}) {'; '.join(own)} ;;" for index, own in lines.items() if index is not None],
@@ -201,7 +216,22 @@ def _for_outputs(job: Submission, line: Callable[[str, str], str]) -> list[str]:
 def before_program(job: Submission) -> list[str]:
     """Return lines that note how the declared outputs look before the program has run."""
     kind = "-f" if job.spec.array else "-e"
-    return _for_outputs(job, lambda fact, path: f"[ ! {kind} {path} ] || grid_{fact}=$(grid_look {path})")
+
+    def look(path: str) -> str:
+        return f"[ ! {kind} {_word(path)} ] || grid_{_fact_of(path)}=$(grid_look {_word(path)})"
+
+    notes = _for_outputs(job, filter(is_pattern, job.spec.outputs), partial(matching.note_line, job), math.inf)
+    return [*_for_outputs(job, job.spec.outputs, look), *([matching.NOTING, *notes] if notes else [])]
+
+
+def _stamp_line(job: Submission, path: str) -> str:
+    fact = _fact_of(path)
+    line = f'[ "$grid_code" != 0 ] || grid_stamp {fact} {_word(path)} "$grid_{fact}"'
+    if not is_pattern(path):
+        return line
+    count = f"grid_sum_up {matching.note_of(job.family, path)} {matching.glob_of(path)} 2>/dev/null"
+    skip = "" if path in job.owners else '[ -z "$grid_folders" ] || '
+    return f'{line}; [ "$grid_code" != 0 ] || {skip}grid_facts="$grid_facts m{fact}=$({count})"'
 
 
 def definitions(job: Submission, *, in_file: bool, has_files: bool) -> Iterator[str]:
@@ -210,8 +240,7 @@ def definitions(job: Submission, *, in_file: bool, has_files: bool) -> Iterator[
     `in_file`: into the folder `$grid_seal`, rather than the output. `has_files`: the submitter copies the outputs.
     """
     token, spec = job.token, job.spec
-    stamp = '[ "$grid_code" != 0 ] || grid_stamp {0} {1} "$grid_{0}"'
-    stamped = _for_outputs(job, stamp.format) if has_files else []
+    stamped = _for_outputs(job, spec.outputs, partial(_stamp_line, job)) if has_files else []
     yield f'grid_id="{_PREFIX}{token}.$GRID_ARRAY_INDEX.$GRID_RANK"; grid_late=; unset GRID_RESULT GRID_TMP'
     if in_file:
         yield "grid_closing=$grid_seal/${grid_job}_$GRID_ARRAY_INDEX.end"
@@ -219,6 +248,8 @@ def definitions(job: Submission, *, in_file: bool, has_files: bool) -> Iterator[
     yield _SAY
     if stamped:
         yield _STAMPING
+    if stamped and any(map(is_pattern, spec.outputs)):
+        yield matching.FINDING
     yield "grid_close() {"
     yield _FACTS
     if has_files:

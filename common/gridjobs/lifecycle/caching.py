@@ -6,6 +6,7 @@ import asyncio
 import functools
 import gzip
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from gridjobs.client.chores import Readiness
@@ -171,11 +172,11 @@ class Keeper:
         self._latest = verdict.units(record, job.replica)
         self._manifests: dict[str, cache.Manifest] = {}
 
-    async def see(self, inside: str, copy: str) -> None:
+    async def see(self, inside: str, copy: str, matches: Sequence[str] | None) -> None:
         assert self._task.options.cache is not None
         try:
             store = await store_of(self._session, "cache")
-            self._manifests[inside] = await cache.keep_output(store, copy, self._task.options.cache.max_size)
+            self._manifests[inside] = await cache.keep_output(store, copy, self._task.options.cache.max_size, matches)
         except (GridError, OSError) as error:
             self._reporter.warning(f"The output {inside!r} cannot be kept in the cache: {error}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Any
 from gridjobs.client.packs.layout import locate
 from gridjobs.client.sharing import holds
 from gridjobs.concurrency import each, first_of
+from gridjobs.launch.matching import notes_of
 from gridjobs.lifecycle import outputs, verdict
 from gridjobs.lifecycle.caching import Keeper
 from gridjobs.lifecycle.record import JobEntry, Record, now
@@ -41,6 +43,7 @@ def _errand(
         status=job.status,
         outputs={inside: ending.outputs[inside] for inside in owed if inside not in restored},
         makers=makers,
+        patterns=frozenset(ending.patterns),
         inputs=ending.inputs,
         delivery=task.delivery(record),
         since=min((other.sent_at for other in jobs if other.sent_at), default=now()).timestamp(),
@@ -133,6 +136,12 @@ def _warned(status: JobStatus, text: str) -> JobStatus:
     )
 
 
+def _is_over_for_good(task: Task, record: Record, job: JobEntry) -> bool:
+    """A retry goes on from a failure, and whoever has a user's key may fetch its outputs once more."""
+    items = (item for _, item in verdict.units(record, job.replica).values())
+    return task.options.key is None and all(item.state is JobState.SUCCEEDED for item in items)
+
+
 async def let_go(task: Task, record: Record) -> None:
     """Give up the task's holds in shared folders. One that is left lapses by itself."""
     owner = task.delivery(record).owner
@@ -147,6 +156,9 @@ async def let_go(task: Task, record: Record) -> None:
             place = await session.once(lambda: session.backend.folder_of(ref))
             if place and place[1].rpartition("/")[2] not in own:
                 await holds.release(*place, owner)
+                if record.ending_of(job).patterns and _is_over_for_good(task, record, job):
+                    notes = notes_of(token_of(task.key(record, job.replica)))
+                    await place[0].remove(posixpath.join(place[1], notes))
 
     if held := [job for job in latest if record.ending_of(job).inputs or record.ending_of(job).outputs]:
         await first_of(each(release, held), timeout=_RELEASE_SECONDS)

@@ -8,8 +8,9 @@ import os
 import posixpath
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from gridjobs.client import arrays, closings
 from gridjobs.client.packs.layout import locate
@@ -19,7 +20,8 @@ from gridjobs.client.sharing.declared import is_named_like_a_file, sha256_of
 from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.concurrency import each
 from gridjobs.launch.closing import Closing, Stamp
-from gridjobs.model import ElementStatus, JobRef, JobSpec, JobState, JobStatus
+from gridjobs.lifecycle import matches
+from gridjobs.model import ElementStatus, JobRef, JobSpec, JobState, JobStatus, patterns
 from gridjobs.model.errors import Rejected
 from gridjobs.transport.hosts import Host, staging
 
@@ -35,11 +37,12 @@ class Errand:
 
     `makers`: the job, element and status behind each output that is one element's. `salvaging`: the task has failed.
     `as_they_are`: the user wants even what a failed job or element has left.
-    `keep` is shown each output that is beyond doubt, and where its copy is.
+    `keep` is shown each output that is beyond doubt, where its copy is, and of a pattern which files there are its.
     """
 
     status: JobStatus
     outputs: dict[str, str]
+    patterns: Collection[str] = ()
     inputs: Sequence[str]
     delivery: Delivery
     since: float
@@ -50,7 +53,7 @@ class Errand:
     makers: Mapping[str, tuple[JobRef, int | None, ElementStatus]]
     salvaging: bool = False
     as_they_are: bool = False
-    keep: Callable[[str, str], Awaitable[None]] | None = None
+    keep: Callable[[str, str, Sequence[str] | None], Awaitable[None]] | None = None
 
 
 class NotCopied(Rejected):
@@ -95,7 +98,8 @@ async def speak_for(outputs: dict[str, str], delivery: Delivery) -> None:
     """Refuse, before anything is submitted, a file that a sibling has as its output too."""
     for inside, outside in outputs.items() if delivery.siblings else ():
         target = await staging.target_of(outside) if "://" not in outside.removeprefix("file://") else ""
-        if target and is_named_like_a_file(inside, outside) and not await asyncio.to_thread(os.path.isdir, target):
+        is_file = is_named_like_a_file(inside, outside) and not patterns.is_pattern(inside)
+        if target and is_file and not await asyncio.to_thread(os.path.isdir, target):
             await asyncio.to_thread(deliveries.note, target, delivery, time.time())
 
 
@@ -120,6 +124,8 @@ class _Fetching:
     folder: str
     warnings: list[str] = field(default_factory=list)
     of_packs: dict[tuple[JobRef, int | None], Closing | None] = field(default_factory=dict)
+    # The job's path of each file of this machine that an output has taken.
+    sources: dict[str, str] = field(default_factory=dict)
     last_try: bool = False
 
     @property
@@ -151,11 +157,13 @@ class _Fetching:
         status, lines = self.errand.status, await self._closings()
         deadline = closings.deadline_for(self.session, status.handle.refs[0], status)
         problems = {}
-        for inside, outside in self.errand.outputs.items():
+        for inside, outside in sorted(self.errand.outputs.items(), key=lambda entry: entry[0] in self.errand.patterns):
             own, doubts = lines, len(self.warnings)
             if maker := self.errand.makers.get(inside):
                 own = [line] if (line := await self._closing(*maker)) else []
             stamps = [stamp for line in own if (stamp := line.stamp(inside))]
+            if is_pattern := inside in self.errand.patterns and not stamps and not await self._exists(inside):
+                stamps = [stamp for line in own if (stamp := line.matched(inside))]
             # Each element has seen what was there when it ended, and the fullest view is the latest.
             stamp = max(stamps, key=lambda stamp: (stamp.files or 0, stamp.size), default=None)
             if stamps and all(stamp.old for stamp in stamps):
@@ -165,18 +173,23 @@ class _Fetching:
                     inside, f"also holds files that are older than the job: {stamp.kept:,} of {stamp.files:,}"
                 )
             try:
-                if (maker or status.elements is None) and self.is_shared and own and own[0].lacks(inside):
-                    raise self.host.refusal("find", posixpath.join(self.folder, inside), staging.missing(inside))
+                lacks = own and own[0].lacks(inside) and not is_pattern
+                if lacks and (maker or status.elements is None) and self.is_shared:
+                    raise staging.missing(self.host, posixpath.join(self.folder, inside))
                 if self.errand.salvaging and not maker:
                     if not (self.errand.as_they_are or await self._is_as_a_success_left_it(inside, stamp, lines)):
                         raise Rejected("No element that succeeded has left it as it is; outputs_on_failure copies it")
                     self.warnings.append(f"the output {inside!r} is copied as it was left, and may be partial or old")
-                await self._copy(inside, outside, stamp, deadline, doubts)
+                copy = self._copy_matches if is_pattern else self._copy
+                await self._in_time(partial(copy, inside, outside, stamp, doubts), deadline)
             except Rejected as error:
                 problems[inside] = staging.not_copied(inside, error)
         if problems:
             raise NotCopied(problems, self.warnings)
         return self.warnings
+
+    async def _exists(self, inside: str) -> bool:
+        return bool(await self.session.call(lambda: self.host.walk(posixpath.join(self.folder, inside))))
 
     async def _is_as_a_success_left_it(self, inside: str, stamp: Stamp | None, lines: Sequence[Closing]) -> bool:
         """Nobody knows which element has written an output of the whole array, but some are plainly not finished."""
@@ -189,17 +202,7 @@ class _Fetching:
         if errand.first and posixpath.normpath(inside) not in errand.inputs:
             self.warnings.append(f"the output {inside!r} {problem}")
 
-    async def _copy(self, inside: str, outside: str, stamp: Stamp | None, deadline: float, doubts: int) -> None:
-        async def approve(copy: str, target: str) -> None:
-            await self._approve(inside, stamp, copy, target)
-            if self.errand.keep and len(self.warnings) == doubts:
-                await self.errand.keep(inside, copy)
-
-        async def attempt() -> None:
-            if stamp and not self.last_try and not await self._seems_there(inside, stamp):
-                raise _NotYet
-            await staging.fetch_output(self.host, self.folder, inside, outside, approve)
-
+    async def _in_time(self, attempt: Callable[[], Awaitable[None]], deadline: float) -> None:
         tries = 0
         while True:
             self.last_try = time.monotonic() >= deadline
@@ -207,6 +210,56 @@ class _Fetching:
                 return await self.session.call(attempt)
             await closings.pause_until(deadline, tries)
             tries += 1
+
+    async def _copy(self, inside: str, outside: str, stamp: Stamp | None, doubts: int) -> None:
+        async def approve(copy: str, target: str) -> None:
+            if self.errand.patterns:
+                files = await asyncio.to_thread(_files_in, copy)
+                self._take(inside, target, [path[len(copy) + 1 :] for path in files] or [""])
+            await self._approve(inside, stamp, copy, target)
+            if self.errand.keep and len(self.warnings) == doubts:
+                await self.errand.keep(inside, copy, None)
+
+        if stamp and not self.last_try and not await self._seems_there(inside, stamp):
+            raise _NotYet
+        await staging.fetch_output(self.host, self.folder, inside, outside, approve)
+
+    async def _copy_matches(self, inside: str, outside: str, stamp: Stamp | None, doubts: int) -> None:
+        errand, top = self.errand, patterns.split(inside)[0]
+        found = await matches.look(self.host, self.folder, inside, errand.own_folder)
+        exactly = (errand.status.elements is None or inside in errand.makers) and (errand.alone or not self.is_shared)
+        if stamp and not (found and found.fit(stamp, exactly=exactly and self.is_shared)):
+            self._doubt(inside, stamp, exactly=exactly and found is not None)
+        # For a job that builds on an earlier one, the inputs have been copied anew.
+        inputs = set(errand.inputs)
+        own = [e for e in (found.own if found else ()) if errand.first or staging.join(top, e.path) not in inputs]
+        if not (found and own):
+            raise matches.nothing_found(self.host, posixpath.join(self.folder, inside), found)
+        old = [path for path in found.old if not matches.is_among(staging.join(top, path), inputs)]
+        names = [entry.path for entry in own]
+
+        async def approve(copy: str, target: str) -> None:
+            await self.check_unspoilt()
+            self._take(top, target, names)
+            for name in names:
+                await self._deliver(os.path.join(copy, name), os.path.join(target, name))
+            if not errand.alone:
+                await self._warn_of_replacing(inside, copy, target)
+            if old and (self.is_shared or errand.is_retry):
+                problem = f"leaves out the files that are older than the job: {len(old):,}, such as {min(old)}"
+                self.warnings.append(f"the output {inside!r} {problem}")
+            if errand.keep and len(self.warnings) == doubts:
+                await errand.keep(inside, copy, names)
+
+        folder = patterns.folder_for(inside, outside)
+        await staging.fetch_some(self.host, staging.join(self.folder, top), own, folder, approve)
+
+    def _take(self, inside: str, target: str, names: Sequence[str]) -> None:
+        """What a pattern matches is known only now, and may land where another output does."""
+        for name in names:
+            source, place = posixpath.normpath(staging.join(inside, name)), staging.join(target, name)
+            if self.sources.setdefault(place, source) != source:
+                raise Rejected(f"{source} and {self.sources[place]} would both be copied to {place}")
 
     async def _seems_there(self, inside: str, stamp: Stamp) -> bool:
         """Spare a large copy that would be thrown away."""
@@ -226,18 +279,28 @@ class _Fetching:
             self.is_shared and (is_folder or not errand.alone)
         )
         if stamp and not await asyncio.to_thread(_fits, stamp, copy, exactly=exactly):
-            if not self.last_try:
-                raise _NotYet
-            what = f"{stamp.size:,} bytes" + (f" in {stamp.files:,} files" if stamp.files is not None else "")
-            problem = f"is not what the job left ({what}): it has been changed since, or has not all arrived"
-            if exactly:
-                raise Rejected(f"It {problem}" + (f". {holds.ADVICE}" if self.is_shared else ""))
-            self.warnings.append(f"the output {inside!r} {problem}")
+            self._doubt(inside, stamp, exactly=exactly)
         if not is_folder:
-            delivery = errand.delivery.model_copy(update={"sha256": await asyncio.to_thread(sha256_of, copy)})
-            await asyncio.to_thread(deliveries.note, target, delivery, errand.since)
-        is_watched = is_folder or not errand.alone
-        if is_watched and (fresh := await asyncio.to_thread(_fresh_and_different, copy, target, errand.since)):
+            await self._deliver(copy, target)
+        if is_folder or not errand.alone:
+            await self._warn_of_replacing(inside, copy, target)
+
+    def _doubt(self, inside: str, stamp: Stamp, *, exactly: bool) -> None:
+        if not self.last_try:
+            raise _NotYet
+        what = f"{stamp.size:,} bytes" + (f" in {stamp.files:,} files" if stamp.files is not None else "")
+        problem = f"is not what the job left ({what}): it has been changed since, or has not all arrived"
+        if exactly:
+            raise Rejected(f"It {problem}" + (f". {holds.ADVICE}" if self.is_shared else ""))
+        self.warnings.append(f"the output {inside!r} {problem}")
+
+    async def _deliver(self, copy: str, target: str) -> None:
+        delivery = self.errand.delivery.model_copy(update={"sha256": await asyncio.to_thread(sha256_of, copy)})
+        await asyncio.to_thread(deliveries.note, target, delivery, self.errand.since)
+
+    async def _warn_of_replacing(self, inside: str, copy: str, target: str) -> None:
+        errand = self.errand
+        if copy != target and (fresh := await asyncio.to_thread(_fresh_and_different, copy, target, errand.since)):
             whose, advice = ("something else", "") if errand.alone else ("another replica", _APART)
             self.warnings.append(
                 f"the output {inside!r} has replaced {len(fresh)} of the files that {whose} wrote while this "

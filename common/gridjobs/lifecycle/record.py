@@ -95,6 +95,8 @@ class Ending(BaseModel):
     is_function: bool = False
     # The element of each output that is named after its row.
     owners: dict[str, int] = Field(default={})
+    # The outputs that are patterns.
+    patterns: tuple[str, ...] = ()
 
 
 class JobEntry(BaseModel):

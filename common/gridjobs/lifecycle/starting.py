@@ -17,6 +17,7 @@ from gridjobs.lifecycle.stopping import never_made
 from gridjobs.lifecycle.task import Task
 from gridjobs.model import Cause, JobState, JobStatus, format_indices
 from gridjobs.model.errors import AuthError, GridError, InvalidSpec, NoRoom, Unavailable, Unsupported
+from gridjobs.model.near_misses import near_misses
 from gridjobs.placement.plan import Candidate, Plan
 from gridjobs.placement.planner import make_plan
 
@@ -48,6 +49,8 @@ async def plan(task: Task, record: Record, reporter: Reporter) -> None:
     for candidate in decided.candidates:
         task.base(candidate.name)
         task.layout(candidate.name)
+    for warning in near_misses(task.base(next(iter(decided.assignments)))):
+        reporter.warning(warning)
     places = [(name, 0) for name in Counter(decided.assignments).elements()]
     if options.key is not None and len(names) > 1:
         found = await _where_already(task, record, len(places))

@@ -21,7 +21,7 @@ from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Ending, JobEntry, Record, Turn, now
 from gridjobs.model import JobSpec, Size, digest, fingerprint_of, format_indices, parse_duration, parse_size, token_of
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
-from gridjobs.model.file_names import by_row
+from gridjobs.model.file_names import by_row, output_patterns
 from gridjobs.model.origin import origin_line
 from gridjobs.placement.planner import specs_by_cluster
 from gridjobs.shipping.calls import call_in, steady
@@ -91,10 +91,18 @@ class Task:
             spec, owners = by_row(self.base(cluster))
             inputs = tuple(map(posixpath.normpath, spec.inputs))
             owners = {path: index for path, index in owners.items() if path in spec.outputs}
-            ending = Ending(outputs=spec.outputs, inputs=inputs, is_function=call_in(spec) is not None, owners=owners)
+            ending = Ending(
+                outputs=spec.outputs,
+                inputs=inputs,
+                is_function=call_in(spec) is not None,
+                owners=owners,
+                patterns=tuple(output_patterns(self.base(cluster))),
+            )
             name = digest(
                 fingerprint_of(steady(self.specs[cluster]))
-                + ending.model_dump_json(exclude=None if owners else {"owners"}),
+                + ending.model_dump_json(
+                    exclude={name for name in ("owners", "patterns") if not getattr(ending, name)}
+                ),
                 10,
             )
             self._endings[cluster] = name, ending

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import glob
 import logging
 import os
+import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from gridjobs.model import patterns
 from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.values import as_word
@@ -33,14 +36,29 @@ def word_for(name: str, value: Any) -> str:
         raise InvalidSpec(f"{{{name}}} cannot be filled into the path of an input or output: {error}") from None
 
 
-def _filled(path: str, values: Mapping[str, Any]) -> str:
-    return _FIELD.sub(lambda field: word_for(field[1], values[field[1]]) if field[1] in values else field[0], path)
+def _filled(path: str, values: Mapping[str, Any], escape: Callable[[str], str] = str) -> str:
+    return _FIELD.sub(lambda name: escape(word_for(name[1], values[name[1]])) if name[1] in values else name[0], path)
+
+
+def _filled_entry(kind: str, inside: str, outside: str, values: Mapping[str, Any]) -> tuple[str, str]:
+    """In a pattern, a value stays plain text."""
+    if kind != "outputs" or not patterns.is_pattern(inside):
+        return _filled(inside, values), _filled(outside, values)
+    own, folder = _filled(inside, values, _escaped), patterns.folder_for(inside, outside)
+    if folder == outside:
+        return own, _filled(outside, values)
+    start = len(outside.rstrip("/")) - len(patterns.split(inside)[1])
+    return own, _filled(outside[:start], values) + _filled(outside[start:], values, _escaped)
+
+
+def _escaped(value: str) -> str:
+    return glob.escape(value) if patterns.is_pattern(value) else value
 
 
 def filled_in(kind: str, files: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, str]:
     """Fill in the names that `values` has. Other braces stay as they are."""
     return dict(
-        (inside, outside) if _is_literal(kind, outside) else (_filled(inside, values), _filled(outside, values))
+        (inside, outside) if _is_literal(kind, outside) else _filled_entry(kind, inside, outside, values)
         for inside, outside in files.items()
     )
 
@@ -77,7 +95,7 @@ def by_row(spec: JobSpec) -> tuple[JobSpec, dict[str, int]]:
             for index, row in rows.items() if used else ():
                 if missing := used - row.keys():
                     raise InvalidSpec(f"{kind}: row {index} has no column {min(missing)} for the path {outside!r}")
-                own, place = _filled(inside, row), _filled(outside, row)
+                own, place = _filled_entry(kind, inside, outside, row)
                 if (kind == "outputs" and own in files) or files.setdefault(own, place) != place:
                     raise InvalidSpec(
                         f"{kind}: the elements share a folder, and several would have {own!r} in it; "
@@ -87,3 +105,30 @@ def by_row(spec: JobSpec) -> tuple[JobSpec, dict[str, int]]:
             if not used:
                 files[inside] = outside
     return spec.model_copy(update=changes), {path: index for path, index in owners.items() if index is not None}
+
+
+def output_patterns(spec: JobSpec) -> list[str]:
+    """Return those of `by_row`'s outputs that are patterns. A wildcard in a row's value does not make one."""
+    own = {inside: outside for inside, outside in spec.outputs.items() if patterns.is_pattern(inside)}
+    return list(by_row(spec.model_copy(update={"inputs": {}, "outputs": own}))[0].outputs) if own else []
+
+
+def output_places(spec: JobSpec) -> list[str]:
+    """Return where the outputs go. For a pattern, that is the folder that gets its matches."""
+    wild, files = set(output_patterns(spec)), by_row(spec)[0].outputs
+    places = (patterns.folder_for(inside, outside) if inside in wild else outside for inside, outside in files.items())
+    return list(dict.fromkeys(places))
+
+
+def check_patterns(spec: JobSpec) -> None:
+    """Refuse a pattern that would not do what it seems to, or by which one element could take another's files."""
+    rows = (spec.array.rows if spec.array else None) or {}
+    for inside in filter(patterns.is_pattern, spec.outputs):
+        patterns.check(inside, spec.outputs[inside])
+        own = {index: posixpath.normpath(_filled(inside, row, _escaped)) for index, row in rows.items()}
+        for one, other in patterns.suspects(own) if len(set(own.values())) > 1 else ():
+            if patterns.overlap(own[one], own[other]):
+                raise InvalidSpec(
+                    f"outputs: the elements share a folder, and one file could match both {own[one]!r} of row {one} "
+                    f"and {own[other]!r} of row {other}; set the value apart, as in '{{sample}}.*' or '{{sample}}/*'"
+                )

@@ -20,6 +20,7 @@ from pathspec import GitIgnoreSpec
 
 from gridjobs.model import Size
 from gridjobs.model.errors import InvalidSpec
+from gridjobs.model.patterns import takes
 
 MAX_BYTES = 200 * 2**20
 MAX_FILES = 20_000
@@ -48,10 +49,10 @@ class Snapshot:
     sources: frozenset[str] = field(repr=False)
 
 
-def take(paths: Sequence[str], leave_out: Collection[str] = ()) -> Snapshot:
-    """`leave_out` holds patterns of absolute paths."""
+def take(paths: Sequence[str], leave_out: Collection[str] = (), matched: Collection[str] = ()) -> Snapshot:
+    """`leave_out` holds patterns of absolute paths. So does `matched`, but those are read as an output's are."""
     try:
-        files = _listed(paths, leave_out)
+        files = _listed(paths, leave_out, matched)
         signature = [(name, path, info.st_size, info.st_mtime_ns, info.st_ctime_ns) for name, path, info in files]
         for known, snapshot in _last[:]:
             if known == signature:
@@ -64,7 +65,7 @@ def take(paths: Sequence[str], leave_out: Collection[str] = ()) -> Snapshot:
     return snapshot
 
 
-def _listed(paths: Sequence[str], leave_out: Collection[str]) -> list[_File]:
+def _listed(paths: Sequence[str], leave_out: Collection[str], matched: Collection[str]) -> list[_File]:
     exact = {pattern for pattern in leave_out if "*" not in pattern}
     patterns = set(leave_out) - exact
 
@@ -73,6 +74,8 @@ def _listed(paths: Sequence[str], leave_out: Collection[str]) -> list[_File]:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             path, is_folder, real = Path(entry.path), entry.is_dir(), os.path.realpath(entry.path)
             if _is_ignored(path, is_folder, rules) or real in exact or any(fnmatch.fnmatch(real, p) for p in patterns):
+                continue
+            if any(takes(pattern, real) for pattern in matched):
                 continue
             if entry.is_file():
                 yield inside + entry.name, path, entry.stat()

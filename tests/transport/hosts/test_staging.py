@@ -91,7 +91,7 @@ async def test_each_missing_output_is_named_and_the_others_arrive(host, tmp_path
     problems = str(caught.value).splitlines()
     assert [line.split("'")[1] for line in problems] == ["absent", "*.csv", "broken", "looping", "pipe"]
     assert f"{work}/absent" in problems[0]
-    assert "patterns are not expanded" in problems[1]
+    assert "it does not exist" in problems[1]
     assert contents(tmp_path / "back") == {"made": b"1", "linked/real": b"4", "linked/alias": b"4"}
     assert not (tmp_path / "back/linked/alias").is_symlink()
 

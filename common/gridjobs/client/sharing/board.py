@@ -1,7 +1,8 @@
 """The holds in one work directory, as files in `.gridjobs/holds1`. No lock is needed, as each has one writer.
 
     ID.task              whose hold it is, and its job
-    ID.PATH.DIGEST.file  one declared entry. PATH has a digest for each part, so that a listing shows what may overlap
+    ID.PATH.DIGEST.file  one declared entry. PATH has a digest for each part, so that a listing shows what may overlap.
+                         An output's DIGEST is `out`, a folder output's `dir`, and that of patterns `any.out`
     ID.PATH.clash        written by another task: what the holder finds there may not be its own
 
 Holds outlive releases, so none of this may change: tests/golden/holds.json holds it fast.
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from gridjobs.client.sharing.declared import Declared
+from gridjobs.client.sharing.declared import FOLDER as FOLDER_OUTPUT, PATTERN, Declared
 from gridjobs.concurrency import each
 from gridjobs.model import JobHandle, digest
 from gridjobs.model.errors import Rejected
@@ -73,6 +74,8 @@ class Name(NamedTuple):
     def overlaps(self, other: Name) -> bool:
         """Say whether two entries differ, and one is at or below the other's path."""
         nested = self.path.startswith(other.path) or other.path.startswith(self.path)
+        if ".dir." in self.text + other.text:
+            return nested and ".any." in self.text + other.text
         return nested and (self.text.split(".")[1:] != other.text.split(".")[1:] or ".out." in self.text)
 
 
@@ -82,11 +85,12 @@ def _name(text: str) -> Name:
 
 
 def path_mark(path: str) -> str:
-    return "".join(digest(part, 5) for part in path.split("/")[:_DEEPEST])
+    return "".join(digest(part, 5) for part in path.split("/")[:_DEEPEST] if part)
 
 
 def entry_name(hold: str, entry: Declared, *, is_output: bool) -> Name:
     content = "out" if is_output else digest(json.dumps(entry.files, sort_keys=True), 20)
+    content = {PATTERN: "any.out", FOLDER_OUTPUT: "dir"}.get(entry.kind, content)
     return _name(f"{hold}.{path_mark(entry.path)}.{content}.file")
 
 

@@ -15,7 +15,7 @@ import random
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -23,10 +23,19 @@ from gridjobs.backend import Submission
 from gridjobs.client import arrays
 from gridjobs.client.session import Session
 from gridjobs.client.sharing.board import Board, Clash, Holder, Name, entry_name, path_mark
-from gridjobs.client.sharing.declared import FILE_OR_FOLDER, OUTPUT, Declared, declared
+from gridjobs.client.sharing.declared import (
+    FILE_OR_FOLDER,
+    FOLDER,
+    OUTPUT,
+    PATTERN,
+    Declared,
+    declared,
+    taken_by_pattern,
+)
 from gridjobs.concurrency import finish, spawn
 from gridjobs.model import JobHandle, JobSpec, JobState, JobStatus
 from gridjobs.model.errors import GridError, Rejected, Unavailable
+from gridjobs.model.patterns import is_pattern
 from gridjobs.transport.hosts import Host, staging
 
 log = logging.getLogger(__name__)
@@ -175,32 +184,36 @@ class Hold:
         rivals = _Rivals()
         marked = {(name.hold, name.path) for name in names if name.kind == "clash"}
         others = [name for name in names if name.kind == "file" and name.owner != self._owner.mark]
+        known: dict[Name, dict[str, str]] = {}
         for own, entry in self._entries.items():
             for other in filter(own.overlaps, others):
                 in_doubt = any(path == entry.path for _, path, _ in rivals.doubtful)
                 if in_doubt and (other.hold, other.path) in marked:
                     continue
-                theirs = await self._board.files(other)
-                path = next((path for path, mine in entry.files.items() if _collide(mine, theirs.get(path))), None)
-                if path is None or (holder := await self._live_holder(other.hold, names)) is None:
+                theirs = known[other] = known.get(other) or await self._board.files(other)
+                keys = _collision(entry.files, theirs)
+                if keys is None or (holder := await self._live_holder(other.hold, names)) is None:
                     continue
-                if entry.files[path] == theirs[path] == FILE_OR_FOLDER:
+                path, kinds = keys[0], (entry.files[keys[0]], theirs[keys[1]])
+                if kinds == (FILE_OR_FOLDER, FILE_OR_FOLDER):
                     rivals.doubtful.append((other.hold, path, holder.label))
                 elif holder.granted:
-                    raise self._refusal(path, entry.files[path], theirs[path], holder)
+                    raise self._refusal(path, keys[1], *kinds, holder)
                 else:
                     rivals.racing.append(other.hold)
                     if other.hold < self._id:
                         return rivals
         return rivals
 
-    def _refusal(self, path: str, mine: str, theirs: str, holder: Holder) -> Rejected:
+    def _refusal(self, path: str, their_path: str, mine: str, theirs: str, holder: Holder) -> Rejected:
         job = f" (job {holder.handle.id})" if holder.handle else ""
-        role = "an output" if theirs in _OUTPUTS else "an input" if mine in _OUTPUTS else "an input with other content"
-        hint = ". If it is a folder, end its name with /" if mine in _OUTPUTS and theirs in _OUTPUTS else ""
+        outputs, path, their_path = (*_OUTPUTS, PATTERN, FOLDER), path.rstrip("/"), their_path.rstrip("/")
+        role = "an output" if theirs in outputs else "an input" if mine in outputs else "an input with other content"
+        may_be_folder = mine in _OUTPUTS and theirs in _OUTPUTS and not is_pattern(path)
+        hint = ". If it is a folder, end its name with /" if may_be_folder else ""
         return Rejected(
-            f"{posixpath.join(self._board.workdir, path)} is in use: {holder.label}{job} has not finished, and has it "
-            f"as {role}. Nothing was copied or submitted. {ADVICE}{hint}"
+            f"{posixpath.join(self._board.workdir, path)} is in use: {holder.label}{job} has not finished, and has "
+            f"{'it' if path == their_path else their_path} as {role}. Nothing was copied or submitted. {ADVICE}{hint}"
         )
 
     async def _live_holder(self, hold: str, names: Sequence[Name], *, takes_over: bool = True) -> Holder | None:
@@ -213,7 +226,9 @@ class Hold:
             return holder
         if holder is None and not any(name.hold == hold and name.kind == "file" for name in await board.names()):
             return None
-        if status is None or (holder and holder.fetches_for is not None and _has_outputs(status)):
+        # Tasks share a folder output anyway, so it is spoilt only by a pattern that takes it over.
+        is_exposed = takes_over or any(n.hold == hold and n.kind == "file" and ".dir." not in n.text for n in names)
+        if is_exposed and (status is None or (holder and holder.fetches_for is not None and _has_outputs(status))):
             # Its process may yet come back, and must not take what it then finds for its own.
             await board.add_clash(hold, clash)
         if (again := await board.holder(hold)) and again != holder:
@@ -242,8 +257,14 @@ def _new_id(owner: Owner, token: str) -> str:
     return f"{owner.mark}-{token}-{int(time.time())}-{secrets.token_hex(4)}"
 
 
-def _collide(mine: str, theirs: str | None) -> bool:
-    return theirs is not None and (mine != theirs or mine in _OUTPUTS)
+def _collision(mine: Mapping[str, str], theirs: Mapping[str, str]) -> tuple[str, str] | None:
+    """Return the key in each of two entries by which they cannot both be in one folder."""
+    if keys := taken_by_pattern(mine, theirs):
+        return keys
+    if keys := taken_by_pattern(theirs, mine):
+        return keys[1], keys[0]
+    same = (path for path, kind in mine.items() if path in theirs and (kind != theirs[path] or kind in _OUTPUTS))
+    return next(((path, path) for path in same), None)
 
 
 def _age(name: Name) -> float:

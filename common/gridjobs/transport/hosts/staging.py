@@ -5,6 +5,9 @@ Each file or folder is built under a hidden name and then moved into place, so a
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import os
 import posixpath
 import re
 from collections.abc import Awaitable, Callable, Iterable
@@ -14,10 +17,10 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from gridjobs.concurrency import each
-from gridjobs.model import JobSpec
+from gridjobs.model import JobSpec, patterns
 from gridjobs.model.errors import InvalidSpec, Rejected
-from gridjobs.transport.hosts.base import Entry, Host
-from gridjobs.transport.hosts.local import LocalHost
+from gridjobs.transport.hosts.base import Entry, Host, Kind
+from gridjobs.transport.hosts.local import LocalHost, entry_of
 
 MAX_ENTRIES = 100_000
 _HERE = LocalHost()
@@ -33,7 +36,13 @@ def check(spec: JobSpec) -> None:
             _inside(field, inside)
             _outside(field, outside)
     _check_apart("inputs", (_inside("inputs", path) for path in spec.inputs))
-    _check_apart("outputs", (_outside("outputs", path) for path in spec.outputs.values()))
+    _check_apart("outputs", (_outside("outputs", _as_copied(*entry)) for entry in spec.outputs.items()))
+
+
+def _as_copied(inside: str, outside: str) -> str:
+    if not patterns.is_pattern(inside):
+        return outside
+    return posixpath.join(patterns.folder_for(inside, outside), patterns.split(inside)[1])
 
 
 def _inside(field: str, path: str) -> str:
@@ -102,12 +111,23 @@ async def target_of(outside: str) -> str:
 
 async def fetch_output(host: Host, workdir: str, inside: str, outside: str, approve: Approve | None = None) -> None:
     """Copy one output. `approve` sees the whole copy and its target before it is moved there, and may raise."""
+    source, target = posixpath.join(await host.absolute(workdir), _inside("outputs", inside)), await target_of(outside)
+    await _fetch(host, source, target, await _output_tree(host, source), approve)
 
+
+async def fetch_some(host: Host, folder: str, files: list[Entry], outside: str, approve: Approve | None = None) -> None:
+    """Copy these of a folder's files into the folder `outside`, as `fetch_output` would."""
+    source = await host.absolute(folder)
+    _check_entries(host, source, files)
+    folders = {str(parent) for file in files for parent in Path(file.path).parents[:-1]}
+    entries = [*(Entry(path, "folder") for path in ("", *sorted(folders))), *await _without_links(host, source, files)]
+    await _fetch(host, source, await target_of(outside), entries, approve)
+
+
+async def _fetch(host: Host, source: str, target: str, entries: list[Entry], approve: Approve | None) -> None:
     async def copy(source: str, target: str, mode: int) -> None:
         await host.fetch(source, Path(target), mode)
 
-    source, target = posixpath.join(await host.absolute(workdir), _inside("outputs", inside)), await target_of(outside)
-    entries = await _output_tree(host, source)
     if not (isinstance(host, LocalHost) and await _same(source, target)):
         # The user named this place, so a link to a folder is theirs to follow.
         await _place(_HERE, source, await _HERE.real(target) or target, entries, copy, approve)
@@ -119,9 +139,8 @@ def not_copied(inside: str, error: Rejected) -> str:
     return f"The output {inside!r} cannot be copied. {error}"
 
 
-def missing(path: str) -> str:
-    hint = "; patterns are not expanded, so name their folder" if re.search(r"[*?]", path) else ""
-    return f"it does not exist{hint}"
+def missing(host: Host, path: str) -> Rejected:
+    return host.refusal("find", path, "it does not exist")
 
 
 def join(top: str, path: str) -> str:
@@ -148,9 +167,13 @@ async def _input_tree(path: str, above: tuple[str, ...] = ()) -> list[Entry]:
 
 
 async def _output_tree(host: Host, path: str) -> list[Entry]:
-    """List an output. A link to a file is copied as that file; no link is ever made on this machine."""
+    return await _without_links(host, path, await _tree(host, await host.real(path) or path, path))
+
+
+async def _without_links(host: Host, path: str, listed: list[Entry]) -> list[Entry]:
+    """A link to a file is copied as that file; no link is ever made on this machine."""
     entries = []
-    for entry in await _tree(host, await host.real(path) or path, path):
+    for entry in listed:
         if entry.kind == "link" and await host.real(full := join(path, entry.path)):
             raise host.refusal("copy", full, "it is a link to a folder; name it as an output of its own")
         entries.append(Entry(entry.path, "file") if entry.kind == "link" else entry)
@@ -160,14 +183,18 @@ async def _output_tree(host: Host, path: str) -> list[Entry]:
 async def _tree(host: Host, real: str, path: str) -> list[Entry]:
     entries = await host.walk(real)
     if not entries:
-        raise host.refusal("find", path, missing(path))
+        raise missing(host, path)
+    _check_entries(host, path, entries)
+    return entries
+
+
+def _check_entries(host: Host, path: str, entries: list[Entry]) -> None:
     _check_count(host, path, entries)
     for entry in entries:
         if entry.path.startswith("/") or ".." in entry.path.split("/"):
             raise host.refusal("copy", path, f"its listing holds {entry.path!r}, which is not inside it")
         if entry.kind == "other":
             raise host.refusal("copy", join(path, entry.path), "it is neither a file nor a folder")
-    return entries
 
 
 def _check_count(host: Host, path: str, entries: list[Entry]) -> None:
@@ -192,7 +219,7 @@ async def _place(
     await host.mkdir(posixpath.dirname(target))
     is_folder = any(entry.kind == "folder" for entry in entries)
     merging = await host.real(target) is not None
-    there = {entry.path: entry.kind for entry in await host.walk(target)} if merging or is_folder else {}
+    there = await _in_the_way(host, target, entries) if merging or is_folder else {}
     for entry in entries:
         found = there.get(entry.path)
         if found and (found == "folder") != (entry.kind == "folder") and (found != "link" or entry.kind == "folder"):
@@ -222,6 +249,21 @@ async def _place(
         new = [entry.path for entry in entries if there.get(entry.path) != "folder"]
         await each(move, [path for path in new if there.get(posixpath.dirname(path)) == "folder"], _AT_ONCE)
         await host.remove(draft)
+
+
+async def _in_the_way(host: Host, target: str, entries: list[Entry]) -> dict[str, Kind]:
+    """On this machine the target may be a whole project's folder, which is not listed for a few files."""
+
+    def look() -> dict[str, Kind]:
+        there = {}
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                there[entry.path] = entry_of(entry.path, os.lstat(join(target, entry.path)).st_mode).kind
+        return there
+
+    if host is _HERE:
+        return await asyncio.to_thread(look)
+    return {entry.path: entry.kind for entry in await host.walk(target)}
 
 
 def _depth(entry: Entry) -> int:

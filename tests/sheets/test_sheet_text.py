@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given, strategies as st
 
-from gridjobs import InvalidSpec
-from gridjobs.cli.sheet import parse_sheet, read_sheet
+from gridjobs import InvalidSpec, read_sheet
+from gridjobs.sheets.delimited import parse_sheet
 
 ROWS = [{"sample": "007", "note": "Zoë, 1.10"}, {"sample": "b", "note": ""}]
 CLEAN = 'sample,note\n007,"Zoë, 1.10"\nb,\n'
@@ -31,6 +31,15 @@ TABS = "sample\tnote\n007\tZoë, 1.10\nb\t\n"
         ("My samples,\n,\n" + CLEAN + ",\n\n").encode(),
         (CLEAN.replace("\n", ",,\n")).encode(),
         ' sample , note\n007 , "Zoë, 1.10"\nsample,note\n b,'.encode(),
+        ("Run 7\n" + TABS.replace("\t", ";")).encode(),
+        ("Run 7;\n" + TABS.replace("\t", ";")).encode(),
+        ("Liver study, March\n" + CLEAN).encode(),
+        ("#Liver study, March\n" + CLEAN).encode(),
+        ("Liver, lung, and skin\nby Ann\n\n" + CLEAN).encode(),
+        ("Liver study, March\n" + TABS).encode(),
+        ("```csv\n" + CLEAN + "```\n").encode(),
+        ("Here it is, as CSV:\n\n```\n" + TABS + "```").encode(),
+        "| sample | note |\n|---|:--|\n| 007 | Zoë, 1.10 |\n| b | |\n".encode(),
     ],
 )
 def test_the_ways_to_save_one_sheet(data):
@@ -49,7 +58,18 @@ def test_the_ways_to_save_one_sheet(data):
         (b"a,a\n1,2\n", "both called a"),
         (b"1,2\n3,4\n", "must name the columns"),
         (b"PATH,b\n1,2\n", "own \\$PATH"),
-        (b"PK\x03\x04", "save it as CSV"),
+        (b"PK\x03\x04", "damaged"),
+        (b"\xd0\xcf\x11\xe0", "old .xls"),
+        (b"Run 7\nliver;lung\na;b\n", "line 1 may be a title"),
+        (b"Liver study, March\ntissue,group\na,b\n", "line 1 may be a title"),
+        (b"Liver study,March\nsample,reads\na,1\n", "line 1 may be a title"),
+        (b"Run 7\nsample\na\n", "line 1 may be a title"),
+        (b"Sample ID\nSmith, J\nJones, K2\n", "column 2"),
+        (b"id;x,y\na;1,2\n", "could separate the columns"),
+        (b'"sample,reads"\n"a,1"\n', "is one cell"),
+        (b"```\na,b\n1,2\n```\n3,4\n", "line 5 is outside the Markdown fence"),
+        (b"a,b\n1,2\n```\n", "Markdown fence"),
+        pytest.param(b"a\n" + b"1\n" * 100_001, "limit of 100,000 rows", id="rows"),
         (b"a\0,\0b\0", "not text"),
     ],
 )
@@ -57,6 +77,25 @@ def test_what_is_unclear_is_refused(data, words):
     Path("sheet").write_bytes(data)
     with pytest.raises(InvalidSpec, match=words):
         read_sheet("sheet")
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("id;length, in mm\na;1,5\n", {"id": "a", "length_in_mm": "1,5"}),
+        ("id;size (w,h,d)\na;1,2,3\n", {"id": "a", "size_w_h_d": "1,2,3"}),
+        ("id,a|b|c\n1,2\n", {"id": "1", "a_b_c": "2"}),
+        ("id|w,h\na|1\n", {"id": "a", "w_h": "1"}),
+        ("sep=;\nid;x,y\na;1,2\n", {"id": "a", "x_y": "1,2"}),
+        ("id,\tn\na,\t1\n", {"id": "a", "n": "1"}),
+        ("Run 7\ntissue;dose\na;1\n", {"tissue": "a", "dose": "1"}),
+        ("Cell type,dose\ncontrol,none\na,5\n", {"Cell_type": "control", "dose": "none"}),
+        ("sample, group\na,b\n", {"sample": "a", "group": "b"}),
+        ('a,b\n"x\n```\ny",1\n', {"a": "x\n```\ny", "b": "1"}),
+    ],
+)
+def test_the_header_and_its_separator_are_found(text, row):
+    assert parse_sheet(text)[0] == row
 
 
 def test_one_column_and_no_rows():
@@ -82,7 +121,7 @@ def test_what_a_csv_writer_writes_is_read_back(width, delimiter, data):
     assert parse_sheet(text.getvalue()) == rows
 
 
-@given(st.text('ab#1 ,;\t"\n\r='))
+@given(st.text('ab#1 ,;|`-\t"\n\r='))
 def test_any_text_is_read_or_refused(text):
     with contextlib.suppress(ValueError):
         assert all(name.isidentifier() for row in parse_sheet(text) for name in row)
