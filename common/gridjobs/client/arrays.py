@@ -10,6 +10,7 @@ from decimal import Decimal
 from gridjobs.launch.script import row_bytes
 from gridjobs.model import ElementStatus, JobHandle, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import JobNotFound
+from gridjobs.model.patterns import is_pattern
 
 # What our own lines take of a script, at the most.
 _OWN_BYTES = 48 * 1024

@@ -47,14 +47,12 @@ export VIRTUAL_ENV GRID_PYTHON PATH; exec "$@\""""
 def take_snapshot(spec: JobSpec, *connections: Settings) -> Snapshot:
     """Our own folders, like the spec's outputs, may lie inside the project."""
     folders = [folder for settings in connections for folder in settings.own_folders()]
-    named = [
-        outside
-        for inside, outside in spec.outputs.items()
-        if not (is_pattern(inside) and os.path.isdir(_real(outside)))
-    ]
+    # A pattern's folder may hold code too.
+    outputs = spec.outputs.items()
+    named = [outside for inside, outside in outputs if not (is_pattern(inside) and os.path.isdir(_real(outside)))]
     real = [_real(path) for path in (*named, *folders) if path]
     patterns = [as_pattern(glob.escape(path)) for path in real if as_pattern(path) != path]
-    matched = [_as_delivered(*entry) for entry in spec.outputs.items() if is_pattern(entry[0])]
+    matched = [_as_delivered(*entry) for entry in outputs if is_pattern(entry[0])]
     return snapshot.take(spec.code, [*(path for path in real if "*" not in path), *patterns], matched)
 
 

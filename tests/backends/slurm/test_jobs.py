@@ -152,9 +152,12 @@ async def test_files_are_staged_in_and_out(routes, tmp_path):
 
     async def scenario(cluster, route):
         target = tmp_path / uuid.uuid4().hex / "out.txt"
-        spec = JobSpec(command="tr a-z A-Z <in.txt >out", inputs=[tmp_path / "in.txt"], outputs={"out": target})
-        await gridjobs.arun(spec, on=cluster)
-        assert target.read_text() == "SHOUT"
+        files = {"inputs": [tmp_path / "in.txt"], "outputs": {"out": target, "*.txt": target.parent}}
+        await gridjobs.arun(JobSpec(command="tr a-z A-Z <in.txt | tee out >more.txt", **files), on=cluster)
+        assert {path.name: path.read_text() for path in target.parent.iterdir()} == {
+            "out.txt": "SHOUT",
+            "more.txt": "SHOUT",
+        }
 
     await routes.each(scenario)
 
