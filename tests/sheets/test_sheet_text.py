@@ -63,6 +63,8 @@ def test_the_ways_to_save_one_sheet(data):
         (b"Run 7\nliver;lung\na;b\n", "line 1 may be a title"),
         (b"Liver study, March\ntissue,group\na,b\n", "line 1 may be a title"),
         (b"Liver study,March\nsample,reads\na,1\n", "line 1 may be a title"),
+        (b"Liver study, March\ntissue, dose\na, 1\n", "line 1 may be a title"),
+        (b"Patient, March\nsample,reads\na,1\n", "line 1 may be a title"),
         (b"Run 7\nsample\na\n", "line 1 may be a title"),
         (b"Sample ID\nSmith, J\nJones, K2\n", "column 2"),
         (b"id;x,y\na;1,2\n", "could separate the columns"),

@@ -106,10 +106,10 @@ def _check_no_doubt(first: Line, second: Line, below: Sequence[Line]) -> None:
                 f"line {first.number} may be a title, or name one column whose values hold {second.delimiter!r}; "
                 "start a title with '# ', or put the values in quotes"
             )
-    if not is_plausible or first.has_usual_name:
+    if not is_plausible or (first.has_usual_name and not (first.spaced and second.has_usual_name)):
         return
     is_prose = first.spaced and not second.spaced
-    is_likely = second.has_usual_name or ((is_prose or second.apart) and second.heads_numbers(below))
+    is_likely = second.has_usual_name or ((first.spaced or second.apart) and second.heads_numbers(below))
     if _holds_a_space(first) and (is_likely or (is_prose and not any(line.spaced for line in below))):
         raise ValueError(
             f"line {first.number} may be a title, and line {second.number} the header; start a title with '# ', "
