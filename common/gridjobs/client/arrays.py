@@ -10,6 +10,7 @@ from decimal import Decimal
 from gridjobs.launch.script import row_bytes
 from gridjobs.model import ElementStatus, JobHandle, JobRef, JobSpec, JobStatus
 from gridjobs.model.errors import JobNotFound
+from gridjobs.model.patterns import is_pattern
 
 # What our own lines take of a script, at the most.
 _OWN_BYTES = 48 * 1024
@@ -22,7 +23,7 @@ def scales(spec: JobSpec, most: int | None) -> tuple[Callable[[int], int] | None
         return None, 0
     texts = [spec.script or "", *(spec.command or ()), *spec.args, *spec.setup, *spec.env, *spec.env.values()]
     room = most - _OWN_BYTES - row_bytes({"program": "".join(texts)})
-    files = _FILE_BYTES * sum("{" in inside for inside in (*spec.inputs, *spec.outputs))
+    files = _FILE_BYTES * sum("{" in path for path in (*spec.inputs, *spec.outputs, *filter(is_pattern, spec.outputs)))
     return (lambda index: row_bytes(rows[index]) + files) if room > 0 else None, room
 
 
