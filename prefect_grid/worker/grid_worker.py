@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Coroutine
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from prefect_grid.runtime.clusters import host_of, is_in_reach
 from prefect_grid.server import states
 from prefect_grid.server.api import Server
 from prefect_grid.server.records import TASK, WORKER, Document
+from prefect_grid.worker.api_advice import advice_on, doubt_about
 from prefect_grid.worker.job_variables import GridJobConfiguration, GridVariables
 from prefect_grid.worker.run_and_job import PendingReporter, RunAndJob
 
@@ -141,8 +143,12 @@ class GridWorker(BaseWorker[GridJobConfiguration, GridVariables, GridWorkerResul
                 raise InvalidSettings(f"it is on {other}, but the job variable `cluster` now says {url}")
             document.contents.clusters[url] = host_of(cluster)
             turn = Turn(label=flow_run.name)
-            run = Run(configuration.spec_for(cluster), {url: cluster}, options, document, turn, reporter)
-            await paired.follow_job(run, document, reconnect, reschedules=configuration.reschedules)
+            spec, same_host = configuration.spec_for(cluster), cluster.backend.capabilities.same_host
+            if not document.contents.record and (doubt := doubt_about(spec.env, same_host=same_host)):
+                paired.logger.warning("%s", doubt)
+            advice = functools.partial(advice_on, env=spec.env, same_host=same_host)
+            run = Run(spec, {url: cluster}, options, document, turn, reporter)
+            await paired.follow_job(run, document, reconnect, advice, reschedules=configuration.reschedules)
             await reporter.flush()
 
     async def _configuration(self, flow_run: FlowRun) -> GridJobConfiguration:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -72,8 +73,13 @@ class RunAndJob:
         start = next((n for n, state in enumerate(history) if str(state.id) == slot), 0)
         return sum(state.name == "Pending" for state in history[start + 1 :]) > 1
 
-    async def follow_job(self, run: Run, document: Document, reconnect: Reconnect, *, reschedules: bool) -> None:
-        """See the flow run's job to its end, and give the run the state that this calls for."""
+    async def follow_job(
+        self, run: Run, document: Document, reconnect: Reconnect, advice_on: Callable[[str], str], *, reschedules: bool
+    ) -> None:
+        """See the flow run's job to its end, and give the run the state that this calls for.
+
+        `advice_on` returns what a failure's message says about Prefect's API.
+        """
 
         async def never() -> bool:
             return False
@@ -82,7 +88,7 @@ class RunAndJob:
         if done is None:
             await run.cancel()
             done = await drive(run, should_cancel=never)
-        await self._conclude(done, document.contents.slot, reschedules)
+        await self._conclude(done, document.contents.slot, reschedules, advice_on)
         await self._see_to_tasks(document.contents.slot)
 
     async def _until_cancelled(self) -> Done | None:
@@ -102,7 +108,7 @@ class RunAndJob:
                     break
         return None
 
-    async def _conclude(self, done: Done, slot: str, reschedules: bool) -> None:
+    async def _conclude(self, done: Done, slot: str, reschedules: bool, advice_on: Callable[[str], str]) -> None:
         succeeded = done.outcome.state is JobState.SUCCEEDED
         run = await self.read()
         if run is None or run.state is None:
@@ -110,6 +116,9 @@ class RunAndJob:
         if states.is_cancelled(run):
             await self.finish_cancelling(run)
             return
+        # Once the flow has begun, such an error may be of a server that its own code calls.
+        if not succeeded and run.state.is_pending() and (advice := advice_on(done.message)):
+            done = replace(done, message=f"{advice}\n{done.message}")
         if not succeeded:
             self.logger.warning("%s", done.message)
         retrying_in_the_job = run.state.is_scheduled() and run.empirical_policy.retry_type == "in_process"

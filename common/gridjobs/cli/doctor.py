@@ -23,7 +23,18 @@ from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
 from gridjobs.lifecycle.wording import usage_summary
 from gridjobs.model import JobSpec, JobState
-from gridjobs.model.errors import AuthError, GridError, InvalidSettings, InvalidSpec, Rejected, Unavailable, Unsupported
+from gridjobs.model.errors import (
+    AuthError,
+    GridError,
+    InvalidSettings,
+    InvalidSpec,
+    Rejected,
+    Unavailable,
+    Unsupported,
+    UntrustedHost,
+    UnusableKey,
+)
+from gridjobs.transport.hosts import SshSettings
 
 _STEP_SECONDS = 120
 _QUEUE_SECONDS = 300
@@ -102,8 +113,15 @@ async def _promises(terminal: Terminal, tried: trial.Trial, *, yes: bool) -> Asy
 
 
 def _failure(error: GridError, settings: Settings) -> Check:
+    if isinstance(error, UntrustedHost):
+        return Check("host key", False, str(error), "Once you trust the key, give it with --set-from host_key=FILE")
+    if isinstance(error, UnusableKey):
+        return Check("key file", False, str(error), "Mend that file, or name another with --set key_file=FILE")
     if isinstance(error, AuthError):
         secret = type(settings).password_field_for(settings.url)
+        by_key = isinstance(settings, SshSettings) and (settings.key or settings.key_file or settings.openssh)
+        if secret == "password" and by_key:
+            return Check("sign-in", False, str(error), "Check the user, and that the site has your public key")
         how = f", such as ${f'gridjobs_{secret}'.upper()} or --set-from {secret}=FILE" if secret else ""
         return Check("sign-in", False, str(error), f"Check the user and the credentials{how}")
     if isinstance(error, Unavailable):

@@ -86,7 +86,7 @@ class Session:
 
     async def _attempt(self, call: Callable[[], Awaitable[T]]) -> T:
         if self._refusal is not None and (rest := self._refused_until - time.monotonic()) > 0:
-            raise AuthError(str(self._refusal), retry_after=rest)
+            raise type(self._refusal)(str(self._refusal), retry_after=rest)
         try:
             result = await call()
         except AuthError as error:

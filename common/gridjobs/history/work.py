@@ -238,3 +238,24 @@ def _in_units(spec: JobSpec, shared: Parts, contents: Mapping[str, str], by_inde
         return Work(shared | inputs({}), units)
     whole = {"the elements": full_digest([indices, [parts for parts, _ in each]])}
     return Work(shared | inputs({}) | whole, [Unit(key(whole), indices, spread.outputs)])
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What a named checkpoint knows work by: digests of its inputs, of all else that it is given, and its program."""
+
+    inputs: str
+    given: str
+    program: str
+
+
+async def marks_of(session: Session, spec: JobSpec, shipped: Mapping[str, Any]) -> Marks:
+    """`spec` is resolved, and `shipped` stands for its code and requirements."""
+    call, values = calls.call_in(spec) or {}, calls.value_files(spec)
+    where, is_in_reach = await _where(session, spec), await session.backend.base_folder() is not None
+    spec = spec.model_copy(update={"inputs": {path: own for path, own in spec.inputs.items() if path not in values}})
+    inputs = await _input_digests(by_row(spec)[0]) if session.backend.capabilities.has_files else spec.inputs
+    given = [spec.model_dump(mode="json", include={"array", "args", "env"}), call.get("arguments"), where, spec.ranks]
+    on_cluster = [spec.script_path] if is_in_reach and spec.script_path and not _is_sent(spec, spec.script_path) else []
+    program = [_program(spec), await _cluster_digests(session, where, on_cluster), spec.setup, spec.image, shipped]
+    return Marks(full_digest(inputs), full_digest(given), full_digest(program))

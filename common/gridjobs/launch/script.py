@@ -302,6 +302,10 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
         yield 'if [ "$grid_code" = 0 ] && [ -e "$GRID_STOP_FILE" ] && [ ! -e "$GRID_DONE_FILE" ]; then'
         yield "  echo 'gridjobs: the job was told to stop and left no $GRID_DONE_FILE, so it is not finished' >&2"
         yield f"  grid_code={CONTINUE_CODE}"
+        yield 'elif [ "$grid_code" -gt 128 ] && [ -e "$GRID_STOP_FILE" ] &&'
+        yield '  [ "$(kill -l "$grid_code" 2>/dev/null)" = USR1 ]; then'
+        yield "  echo 'gridjobs: the warning, SIGUSR1, has ended the program, so it is not finished' >&2"
+        yield f"  grid_code={CONTINUE_CODE}"
         yield "fi"
     if stage.kill_after is not None:
         yield "kill $grid_killer 2>/dev/null"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
@@ -28,6 +29,7 @@ from gridjobs.placement.planner import MAX_REPLICAS
 from gridjobs.placement.strategies import UserStrategy, check_strategy
 
 MAX_SLOTS = 1024
+_IN_WORKDIR = ".gridjobs/checkpoints"
 
 
 class Resubmit(Checked):
@@ -49,18 +51,41 @@ class Resubmit(Checked):
         def __init__(self, /, **fields: Any) -> None: ...
 
 
+def _folder_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+        raise ValueError("expected 1 to 100 letters, digits and _.- that begin with neither . nor -")
+    return name
+
+
 class Checkpoint(Checked):
-    """Let work that is longer than its time limit save itself and go on in a new job. See docs/recovery.md."""
+    """Let work that is longer than its time limit save itself and go on in a new job. See docs/guides/checkpoints.md.
+
+    With a `name`, a later run of the same work goes on too. `on_change` says what that does if its program is another.
+    """
 
     error_title: ClassVar[str] = "Invalid checkpoint"
 
     warn_before: DurationField = timedelta(minutes=5)
     max_runs: Annotated[int, Field(ge=1, le=1000)] = 10
-    dir: Word = ".gridjobs/checkpoints"
+    dir: Word = _IN_WORKDIR
+    name: Annotated[Word, AfterValidator(_folder_name)] | None = None
+    on_change: Literal["refuse", "resume", "restart"] = "refuse"
 
     if TYPE_CHECKING:
 
         def __init__(self, /, **fields: Any) -> None: ...
+
+    @property
+    def has_own_dir(self) -> bool:
+        return self.dir != _IN_WORKDIR
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.name is None and self.on_change != "refuse":
+            raise ValueError("on_change is about an earlier run's checkpoint, so it needs a name")
+        if self.name is not None and self.has_own_dir and not self.dir.startswith("/"):
+            raise ValueError("with a name, dir must be an absolute path, as a later run may start in another folder")
+        return self
 
 
 class Pack(Checked):

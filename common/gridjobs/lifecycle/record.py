@@ -97,6 +97,19 @@ class Ending(BaseModel):
     owners: dict[str, int] = Field(default={})
 
 
+class Resumable(BaseModel):
+    """A named checkpoint that the task has held: the folder of its claims, who it was there, and where it saves."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    cluster: str
+    claims: str
+    owner: str
+    folder: str
+    # A digest of the inputs' content.
+    inputs: str
+
+
 class JobEntry(BaseModel):
     """One attempt at one replica, or at some elements of its array."""
 
@@ -203,6 +216,7 @@ class Record(BaseModel):
     subject: str | None = None
     changed_in: str | None = None
     readiness: dict[str, Readiness] = Field(default={})
+    checkpoints: dict[str, Resumable] = Field(default={})
 
     @classmethod
     def new(cls, turn: Turn) -> Record:

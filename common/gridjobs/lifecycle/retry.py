@@ -33,8 +33,9 @@ class Remedy:
 RESEND = Remedy("its script was cut off on the way, and none of it ran")
 
 
-def wants_to_continue(item: ElementStatus) -> bool:
-    return item.cause is Cause.EXIT_CODE and item.exit_code == CONTINUE_CODE
+def is_unfinished(item: ElementStatus) -> bool:
+    """Say whether a failure is one after which a job goes on from its checkpoint."""
+    return item.cause is Cause.TIME_LIMIT or (item.cause is Cause.EXIT_CODE and item.exit_code == CONTINUE_CODE)
 
 
 def remedy_for(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOptions) -> Remedy | None:
@@ -46,9 +47,12 @@ def remedy_for(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOp
     if options.resubmit and item.reason.startswith(UNREACHED):
         # Their pack has got further, so this comes to an end without using up their attempts.
         return Remedy("their pack's job ended before reaching them", continues=True)
-    if options.checkpoint and wants_to_continue(item):
-        more = job.continues + 1 < options.checkpoint.max_runs
-        return Remedy("it saved its work and asked to continue", continues=True) if more else None
+    if options.checkpoint and is_unfinished(item):
+        has_runs_left = job.continues + 1 < options.checkpoint.max_runs
+        if item.cause is Cause.EXIT_CODE:
+            return Remedy("it saved its work and asked to continue", continues=True) if has_runs_left else None
+        if has_runs_left:
+            return Remedy("it was ended at its time limit, and goes on from its checkpoint", continues=True)
     if options.resubmit and job.retries + 1 < options.resubmit.attempts:
         return _by_cause(job, item, spec, options.resubmit)
     return None
@@ -56,7 +60,7 @@ def remedy_for(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOp
 
 def raised_request(job: JobEntry, item: ElementStatus, own: dict[str, int], options: RunOptions) -> Remedy | None:
     """Return how to run again what has failed under a lowered request. `own` is what the user has asked for."""
-    goes_on = item.reason == OUT_OF_TIME or (options.checkpoint and wants_to_continue(item))
+    goes_on = item.reason == OUT_OF_TIME or (options.checkpoint and is_unfinished(item))
     if not job.lowered or item.state is not JobState.FAILED or goes_on:
         return None
     field = {Cause.OUT_OF_MEMORY: "memory", Cause.TIME_LIMIT: "time_limit"}.get(item.cause or Cause.UNKNOWN, "")

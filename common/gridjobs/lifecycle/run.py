@@ -10,7 +10,18 @@ from datetime import timedelta
 from gridjobs.client import arrays, submitter
 from gridjobs.client.inner import ClusterClient
 from gridjobs.concurrency import each
-from gridjobs.lifecycle import caching, chores, delivering, ending, large_values, starting, stopping, verdict, webhook
+from gridjobs.lifecycle import (
+    caching,
+    chores,
+    delivering,
+    ending,
+    large_values,
+    resuming,
+    starting,
+    stopping,
+    verdict,
+    webhook,
+)
 from gridjobs.lifecycle.ledger import Ledger
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import VERSION, JobEntry, MemoryStore, Record, RecordStore, Turn, now
@@ -96,6 +107,9 @@ class Run:
         if record.open:
             return self._wait(record)
         await delivering.let_go(self._task, record)
+        if record.checkpoints:
+            finished = verdict.has_succeeded(record, self._options)
+            await resuming.let_go(self._task, record, self.reporter, finished=finished)
         errors = [error for error in refusals if error]
         if errors and not any(job.handle or job.cached for job in record.current):
             if len({str(error) for error in errors}) == 1:
@@ -112,6 +126,7 @@ class Run:
             await stopping.cancel_task(self._store, self.clusters, self.reporter)
         else:
             await stopping.cancel_all(self._ledger, self.clusters, self.reporter)
+            await resuming.let_go(self._task, self._ledger.record, self.reporter, finished=False)
 
     async def _open(self) -> Ledger:
         if self._ledger is not None:

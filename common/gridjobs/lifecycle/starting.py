@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from gridjobs.client import shipper, submitter
 from gridjobs.concurrency import Backoff, each
-from gridjobs.lifecycle import caching, chores, outputs, sizing
+from gridjobs.lifecycle import caching, chores, outputs, resuming, sizing
 from gridjobs.lifecycle.ledger import Ledger
 from gridjobs.lifecycle.record import JobEntry, Record, now
 from gridjobs.lifecycle.report import Reporter
@@ -160,6 +160,7 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     try:
         if not await chores.are_done(task, ledger, job, reporter) or task.looks_back(job):
             return None
+        await resuming.hold(task, record, job, reporter)
     except GridError as error:
         if not first and not isinstance(error, Unavailable | AuthError):
             raise
@@ -214,6 +215,7 @@ async def submit(task: Task, ledger: Ledger, job: JobEntry, reporter: Reporter) 
     job.redo = False
     job.needs_upkeep = cluster.backend.needs_upkeep(task.native_options(job))
     await ledger.save()
+    await resuming.confirm(task, record, job, reporter)
     attempt = f" as attempt {job.attempt}" if job.attempt > 1 else ""
     if job.handle.refs:
         reporter.info(f"Job {job.handle.id} is on {job.cluster}{attempt}; its handle is {job.handle!s:.500}")

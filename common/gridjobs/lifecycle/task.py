@@ -17,8 +17,9 @@ from gridjobs.client.inner import ClusterClient
 from gridjobs.client.packs import layout
 from gridjobs.client.sharing.deliveries import Delivery
 from gridjobs.client.sharing.holds import Owner
+from gridjobs.history.work import Marks
 from gridjobs.lifecycle.policy import RunOptions
-from gridjobs.lifecycle.record import Ending, JobEntry, Record, Turn, now
+from gridjobs.lifecycle.record import Ending, JobEntry, Record, Resumable, Turn, now
 from gridjobs.model import JobSpec, Size, digest, fingerprint_of, format_indices, parse_duration, parse_size, token_of
 from gridjobs.model.errors import InvalidSettings, InvalidSpec
 from gridjobs.model.file_names import by_row
@@ -43,6 +44,9 @@ class Task:
         self.code = code
         self.shipments: dict[str, Shipment] = {}
         self.shipping = asyncio.Lock()
+        # What a named checkpoint knows the work by, for each cluster and attempt.
+        self.marks: dict[tuple[str, int], Marks] = {}
+        self.resuming = asyncio.Lock()
         self._spec = spec
         self._turn = turn
         self._endings: dict[str, tuple[str, Ending]] = {}
@@ -143,6 +147,14 @@ class Task:
         parts = (("/c", record.epoch), ("/r", replica), ("/m", moves))
         return (self.options.key or record.nonce) + "".join(f"{mark}{number}" for mark, number in parts if number)
 
+    def checkpoint_key(self, record: Record, job: JobEntry) -> str:
+        name = self.options.checkpoint.name if self.options.checkpoint else None
+        return digest(json.dumps([self.key(record, job.replica), job.cluster, name]), 10)
+
+    def resumable(self, record: Record, job: JobEntry) -> Resumable | None:
+        """Return the named checkpoint that this job's replica has held on its cluster."""
+        return record.checkpoints.get(self.checkpoint_key(record, job)) if record.checkpoints else None
+
     def layout(self, cluster: str, elements: Sequence[int] | None = None) -> layout.Layout | None:
         """Return how these elements, or all, are packed."""
         if (pack := self.options.pack) is None:
@@ -212,7 +224,8 @@ class Task:
             limit = self.as_run(job).time_limit
             assert limit is not None
             warn_after = max(int((limit - checkpoint.warn_before).total_seconds()), 1)
-            variables["GRID_CHECKPOINT_DIR"] = f"{checkpoint.dir}/{token_of(self.key(record, job.replica))}"
+            named, own = self.resumable(record, job), f"{checkpoint.dir}/{token_of(self.key(record, job.replica))}"
+            variables["GRID_CHECKPOINT_DIR"] = named.folder if named else own
         known = self.delivery(record)
         return submitter.Order(
             spec=self._adapted(self.specs[job.cluster], job),

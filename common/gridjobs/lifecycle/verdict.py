@@ -10,8 +10,9 @@ from gridjobs.client.inner import ClusterClient
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import JobEntry, Record
 from gridjobs.lifecycle.report import Reporter
+from gridjobs.lifecycle.retry import is_unfinished
 from gridjobs.lifecycle.steps import Done
-from gridjobs.lifecycle.wording import happened, logs_command, mend
+from gridjobs.lifecycle.wording import happened, logs_command, mend, out_of_runs
 from gridjobs.model import Cause, ElementStatus, JobState, JobStatus, Outcome, format_indices, format_seconds
 from gridjobs.shipping.values import traceback_in
 
@@ -151,8 +152,12 @@ async def conclude(
     if not won and decisive.job.attempt > 1:
         notes.append(f"That was attempt {decisive.job.attempt}, made because {decisive.job.why}.")
     where = decisive.job.cluster
-    own_fault = decisive.job.stop is None
-    done = await explain(clusters.get(where), where, status, reporter, decisive.element, jobs, notes, own_fault)
+    advise = decisive.job.stop is None
+    culprit = status.elements[decisive.element] if status.elements and decisive.element is not None else status
+    if advise and options.checkpoint and is_unfinished(culprit):
+        notes.append(out_of_runs(options.checkpoint.max_runs, options.checkpoint.name))
+        advise = False
+    done = await explain(clusters.get(where), where, status, reporter, decisive.element, jobs, notes, advise)
     return replace(done, is_function=record.ending_of(decisive.job).is_function)
 
 

@@ -25,7 +25,7 @@ _MEND = {
     Cause.OUT_OF_CREDITS: "Lock more credits, or allow top-ups.",
 }
 _MEND_BY_CODE = {
-    75: "With `checkpoint`, this code asks to continue: set that option, or raise its `max_runs`.",
+    75: "With `checkpoint`, this code asks to continue: set that option.",
     126: "That code usually means that a program lacks permission to run.",
     127: "That code usually means that a program was not found: check `setup`, PATH, the image and .gitignore.",
     137: "That code usually means SIGKILL, often for using too much memory.",
@@ -61,6 +61,19 @@ def mend(item: ElementStatus) -> str:
     if item.reason == LATE:
         return "Raise `time_limit`, or let `resubmit` raise it."
     return _MEND.get(item.cause or Cause.UNKNOWN, "")
+
+
+def out_of_runs(max_runs: int, name: str | None) -> str:
+    """Return what to change when a checkpoint's runs are used up."""
+    later = (
+        f"Run it again to go on from the checkpoint {name!r}."
+        if name
+        else "With a `name` for the checkpoint, a later run could go on from here."
+    )
+    return (
+        f"The work is not finished, and has had its checkpoint's `max_runs` of {max_runs}. Raise that or `time_limit`, "
+        f"and check that each run goes on from what the last has saved in $GRID_CHECKPOINT_DIR. {later}"
+    )
 
 
 def usage_summary(status: JobStatus) -> str:

@@ -16,6 +16,14 @@ class AuthError(GridError):
     """The cluster refused the credentials."""
 
 
+class UntrustedHost(AuthError):
+    """The host's key is unknown or has changed, so no credentials were sent."""
+
+
+class UnusableKey(AuthError):
+    """The sign-in failed, and the user's key file could not be used for it."""
+
+
 class Rejected(GridError):
     """The cluster understood the request and refused it. Sending it again will not help."""
 

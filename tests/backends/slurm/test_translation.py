@@ -114,7 +114,8 @@ def test_containers_by_runtime():
     assert "srun --kill-on-bad-exit=1" in pyxis["script"]
     assert "--container-image=nvcr.io#nvidia/pytorch" in pyxis["script"]
     on_disk = render(settings={"container_runtime": "singularity"}, command="true", image="~/tool.sif")["script"]
-    assert 'singularity exec --bind "$PWD" --bind "$GRID_TMP" --pwd "$PWD" "$HOME"/tool.sif' in on_disk
+    saved = '${GRID_CHECKPOINT_DIR:+--bind "$GRID_CHECKPOINT_DIR"}'
+    assert f'singularity exec --bind "$PWD" --bind "$GRID_TMP" {saved} --pwd "$PWD" "$HOME"/tool.sif' in on_disk
 
 
 def test_burst_buffer_lines_stay_where_slurm_reads_them():

@@ -229,8 +229,12 @@ async def test_host_keys_are_verified_unless_switched_off_by_name(server, reach,
     (tmp_path / "changed").write_text(f"[127.0.0.1]:{server.port} {other}")
     (tmp_path / "lax").write_text("StrictHostKeyChecking no\n")
     before = server.connections
-    for wrong in ({"known_hosts": f"{tmp_path}/empty"}, {"known_hosts": f"{tmp_path}/changed"}, {"host_key": other}):
-        with pytest.raises(AuthError, match="host key of root@127.0.0.1.* unknown or has changed"):
+    for wrong, words in (
+        ({"known_hosts": f"{tmp_path}/empty"}, "is unknown"),
+        ({"known_hosts": f"{tmp_path}/changed"}, "has changed"),
+        ({"host_key": other}, "has changed"),
+    ):
+        with pytest.raises(AuthError, match=f"^The host key of root@127.0.0.1:{server.port} {words} "):
             await who(reach(server, openssh=openssh, ssh_config=f"{tmp_path}/lax", **wrong))
     assert server.connections == before
     (tmp_path / "untidy").write_text(f"damaged\n[127.0.0.1]:{server.port} {server.host_key}\r\n")

@@ -99,4 +99,5 @@ def _srun(spec: JobSpec, options: Options, *, ranked: bool, pyxis: bool) -> Iter
     if pyxis:
         yield quote(f"--container-image={str(spec.image).removeprefix('docker://')}")
         more = "".join(f"${{{name}:+,${name}:${name}}}" for name in stage.shipped_folders(spec))
+        more += "${GRID_CHECKPOINT_DIR:+,$GRID_CHECKPOINT_DIR:$GRID_CHECKPOINT_DIR}"
         yield f'--container-mounts="$PWD:$PWD,$GRID_TMP:$GRID_TMP{more}" --container-workdir="$PWD"'

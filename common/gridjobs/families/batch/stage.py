@@ -86,4 +86,5 @@ def apptainer(spec: JobSpec, runtime: str) -> str:
     is_file = image.startswith(("/", ".", "~")) or image.endswith((".sif", ".simg", ".sqsh"))
     source = quote_path(image) if is_file or "://" in image else quote(f"docker://{image}")
     binds = "".join(f' --bind "${{{name}:-$PWD}}"' for name in shipped_folders(spec))
+    binds += ' ${GRID_CHECKPOINT_DIR:+--bind "$GRID_CHECKPOINT_DIR"}'
     return f'{runtime} exec{" --nv" if spec.gpus else ""} --bind "$PWD" --bind "$GRID_TMP"{binds} --pwd "$PWD" {source}'

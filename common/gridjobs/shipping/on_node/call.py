@@ -23,6 +23,7 @@ import math
 import os
 import pathlib
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -35,6 +36,7 @@ ITEM = "GRID_ITEM"
 MODULE = "gridjobs_function"
 CALLED, CELLS, SET_DEFAULTS = "gridjobs_called", "gridjobs_cells", "gridjobs_set_defaults"
 _TAG = "__gridjobs__"
+_DONE = "GRID_DONE_FILE"
 _KEPT_SECONDS = 30 * 86400
 # A result holds 64 KiB, and a failure's has its traceback too.
 _INLINE_VALUE = 64 * 1024
@@ -317,7 +319,18 @@ def _result(call: dict[str, Any], start: str, item: str) -> dict[str, Any]:
         sys.exit(f"gridjobs: the function's value cannot be sent home: {error}")
 
 
+def _note_finished(call: dict[str, Any]) -> None:
+    """A function that returns has finished, although it was warned. One that names the file says so itself."""
+    texts = [piece.get("source", "") for piece in [call, *call.get("helpers", ())]]
+    if _DONE in os.environ and not any(_DONE in text for text in texts):
+        with contextlib.suppress(OSError):
+            pathlib.Path(os.environ[_DONE]).touch()
+
+
 def main() -> None:
+    if "GRID_STOP_FILE" in os.environ:
+        # The file is the function's warning. It may still set a handler of its own.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     here = os.path.dirname(__file__)
     start = pathlib.Path(here, "workdir").read_text()
     # As a module that can be imported, so that multiprocessing and joblib find it in their workers.
@@ -332,7 +345,9 @@ def main() -> None:
     result = _result(call, start, item)
     if os.environ.get("GRID_RANK", "0") == "0":
         pathlib.Path(os.environ["GRID_RESULT"]).write_text(json.dumps(result))
-    sys.exit(1 if "traceback" in result else 0)
+    if "traceback" in result:
+        sys.exit(1)
+    _note_finished(call)
 
 
 if __name__ == "__main__":

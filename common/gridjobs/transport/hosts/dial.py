@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Unavailable
+from gridjobs.transport.hosts.host_keys import untrusted
 from gridjobs.transport.hosts.remote import CONNECT_TIMEOUT
 from gridjobs.transport.hosts.settings import SshAddress, SshSettings, mended_key, parse_host_keys, parse_jumps
 
@@ -31,12 +32,15 @@ if not logging.getLogger("asyncssh").level:
 class _Client(asyncssh.SSHClient):
     """Accepts a pinned host key, and remembers one that is not accepted."""
 
-    def __init__(self, pinned: list[str]) -> None:
+    def __init__(self, pinned: list[str], known: Any) -> None:
         self._pinned = pinned
+        self._known = known
+        self.expected_another = False
         self.stranger: str | None = None
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         self.stranger = f"{key.get_algorithm()} {key.get_fingerprint()}"
+        self.expected_another = bool(self._pinned or self._known.match(host, addr, None if port == 22 else port)[0])
         return key.get_fingerprint() in self._pinned
 
 
@@ -157,7 +161,7 @@ async def dial(target: SshAddress, settings: SshSettings) -> list[asyncssh.SSHCl
 async def _connect(
     hop: SshAddress, options: dict[str, Any], tunnel: asyncssh.SSHClientConnection | None, settings: SshSettings
 ) -> asyncssh.SSHClientConnection:
-    client = _Client(parse_host_keys(settings.host_key) if settings.host_key else [])
+    client = _Client(parse_host_keys(settings.host_key) if settings.host_key else [], options["known_hosts"])
     try:
         return await asyncssh.connect(tunnel=tunnel, client_factory=lambda: client, **options)
     except (asyncssh.Error, OSError, ValueError) as error:
@@ -166,10 +170,7 @@ async def _connect(
 
 def _explain(hop: SshAddress, error: Exception, client: _Client) -> GridError:
     if isinstance(error, asyncssh.HostKeyNotVerifiable) or "host key" in str(error):
-        return AuthError(
-            f"The host key of {hop} is unknown or has changed ({client.stranger or error}). Compare it with the one "
-            "that the site publishes, then add it to known_hosts or give it as host_key"
-        )
+        return untrusted(hop, client.stranger or str(error), has_changed=client.expected_another)
     if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
         return AuthError(
             f"{hop} refused the sign-in. Check the user name and the key or password; where a site asks for a second "

@@ -13,8 +13,9 @@ import time
 import weakref
 from pathlib import Path
 
-from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Unavailable
+from gridjobs.model.errors import AuthError, GridError, InvalidSettings, Unavailable, UnusableKey
 from gridjobs.transport.hosts.framing import Sink
+from gridjobs.transport.hosts.host_keys import untrusted
 from gridjobs.transport.hosts.process import run_process
 from gridjobs.transport.hosts.remote import CONNECT_TIMEOUT, Attempt, RemoteHost, Sessions
 from gridjobs.transport.hosts.settings import SshAddress, SshSettings, parse_host_keys, parse_jumps
@@ -185,15 +186,18 @@ class OpenSshHost(RemoteHost):
     def _explain(self, log: str) -> GridError:
         said = " ".join(line for line in log.splitlines() if not line.startswith("@"))[-400:].strip()
         if "Host key verification failed" in log:
-            return AuthError(
-                f"The host key of {self.name} is unknown or has changed. Compare it with the one that the site "
-                f"publishes, then add it to known_hosts or give it as host_key. ssh said: {said}"
-            )
+            return untrusted(self.name, f"ssh said: {said}", has_changed="IDENTIFICATION HAS CHANGED" in log)
         if re.search(r"Permission denied \(|Too many authentication failures", log):
+            if unusable := re.search(r'^Load key "(.*)": (.*?)\r?$', log, re.MULTILINE):
+                return UnusableKey(
+                    f"{self.name} refused the sign-in, and ssh could not use the key file {unusable[1]}: "
+                    f"{unusable[2]}. It must be a private key that only its owner can read (chmod 600)"
+                )
             host = self._target.host
             dead = f" The one that is open gives no answer; end it with: ssh -O exit {host}." if self._doubted else ""
             return AuthError(
-                f"{self.name} refused the sign-in. Where a site asks for a second factor, open a ControlMaster "
+                f"{self.name} refused the sign-in. A key with a passphrase must be in an agent (ssh-add). "
+                "Where a site asks for a second factor, open a ControlMaster "
                 f"connection first, with: ssh -fN {host}.{dead} ssh said: {said}"
             )
         return Unavailable(f"Cannot reach {self.name}: {said or 'the connection was closed'}")
