@@ -425,3 +425,17 @@ async def test_an_image_runs_under_apptainer(site):
         assert (good.result, bad.exit_code, (route.workdir / "out").read_text()) == (42, 3, "a  b\n")
 
     await site.each(scenario, WAYS[1:])
+
+
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="Apptainer is installed with micromamba")
+async def test_a_later_run_in_a_container_goes_on_from_a_named_checkpoint(site):
+    line = 'cd "$GRID_CHECKPOINT_DIR" || exit; [ -e saved ] || { echo 42 >saved; exit 75; }; cat saved >"$GRID_RESULT"'
+
+    async def scenario(cluster, route):
+        spec = JobSpec(command=line, image="/opt/lab.sif", time_limit="1h", workdir=str(route.workdir / "elsewhere"))
+        checkpoint = {"name": "count", "max_runs": 1}
+        with pytest.raises(gridjobs.JobFailed, match="Run it again"):
+            await gridjobs.arun(spec, on=cluster, checkpoint=checkpoint)
+        assert (await gridjobs.arun(spec, on=cluster, checkpoint=checkpoint)).result == 42
+
+    await site.each(scenario, WAYS[1:2])
