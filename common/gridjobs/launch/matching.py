@@ -19,12 +19,12 @@ _NOTES = ".gridjobs/starts1"
 # Of elements that race, the first to make the guard writes the note. Some disks count time in whole seconds.
 NOTING = """\
 grid_now=
-grid_note() {
-  grid_mark=$1; grid_guard=$1.$2; shift 2
-  [ ! -d "$grid_guard" ] && mkdir -p "${grid_mark%/*}" || return 0
-  if [ ! -e "$1" ] && [ ! -L "$1" ]; then mkdir "$grid_guard" && true >"$grid_mark"; return 0; fi
-  [ -n "$grid_now" ] || { grid_now=$(mktemp "$grid_mark.XXXXXX") && echo old >"$grid_now" && sleep 1; }
-  mkdir "$grid_guard" && cp -p "$grid_now" "$grid_mark"
+grid_note_start() {
+  grid_start_note=$1; grid_guard=$1.$2; shift 2
+  [ ! -d "$grid_guard" ] && mkdir -p "${grid_start_note%/*}" || return 0
+  if [ ! -e "$1" ] && [ ! -L "$1" ]; then mkdir "$grid_guard" && true >"$grid_start_note"; return 0; fi
+  [ -n "$grid_now" ] || { grid_now=$(mktemp "$grid_start_note.XXXXXX") && echo old >"$grid_now" && sleep 1; }
+  mkdir "$grid_guard" && cp -p "$grid_now" "$grid_start_note"
 } 2>/dev/null"""
 
 # `grid_find TESTS PATH...` runs find on the matches. `grid_sum_up NOTE PATH...` prints SIZE:COUNT of the job's own.
@@ -62,6 +62,6 @@ def note_line(job: Submission, pattern: str) -> str:
     note = note_of(job.family, pattern)
     # A user's key may be used again, once the cluster has forgotten its job.
     use = f"{job.looked_at.timestamp():.0f}" if job.looked_at and not job.since else ""
-    line = f"grid_note {note} {job.attempt}-{use} {glob_of(pattern)}"
+    line = f"grid_note_start {note} {job.attempt}-{use} {glob_of(pattern)}"
     builds_on = job.warn_after is not None or (job.spec.array is not None and pattern not in job.owners)
     return f"[ -e {note} ] || {line}" if builds_on and job.attempt > 1 else line
