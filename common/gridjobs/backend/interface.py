@@ -67,7 +67,7 @@ class Shipment:
     `identity`: those two fields by their content. `code`: the snapshot's digest. With files, that is in `store`, and
     is unpacked into a folder under `folders`; without, it is `archive`, a tar.gz, which the backend sends.
     `starts_in_code`: the spec names no `workdir`, whichever the backend gives it.
-    `wrapper`: shell words that run the rest in the environment, with the text `helper` as `$GRID_TMP/helper`.
+    `wrapper`: shell words that run the rest in the `environment`, with the text `helper` as `$GRID_TMP/helper`.
     """
 
     identity: Mapping[str, Any] = field(default_factory=dict)
@@ -76,6 +76,7 @@ class Shipment:
     folders: str = ""
     starts_in_code: bool = False
     archive: bytes = field(default=b"", repr=False)
+    environment: str = ""
     wrapper: str = ""
     helper: str = field(default="", repr=False)
 
@@ -109,7 +110,7 @@ class Submission:
     `avoid_nodes`: a wish, not a demand: machines that failed an earlier attempt.
     `variables`: more `GRID_*` variables, which `job_script` sets.
     `warn_after`: seconds of running after which `job_script` tells the job to save its work and stop.
-    `own_folder`: `spec.workdir` is the task's own folder under the setting `scratch`.
+    `own_folder`: `spec.workdir` is the task's own folder under the setting `scratch`, or a chore's in the store.
     `looked_at`: when the look-up began that did not find the token; None for a key that was never sent.
     `former_fingerprint`: what an earlier release made of the same spec, where that differs.
     `owners`: the element of each input and output that is named after its row.
@@ -352,6 +353,10 @@ class Backend(ABC, Generic[S]):
     def listing(self, wanted: JobFilter, *, history: bool) -> AsyncIterator[JobStatus]:
         """Yield jobs newest first: those that the cluster holds now or, with `history`, also those long ended."""
         raise self.unsupported("history" if history else "jobs")
+
+    async def other_clusters(self) -> list[str]:
+        """Name the clusters to which jobs have gone that `listing` shows only with the filter `cluster`."""
+        return []
 
     async def clock_lead(self) -> float:
         """Return by how many seconds the cluster's clock is ahead of ours, where that can be told."""

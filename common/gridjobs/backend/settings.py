@@ -103,6 +103,10 @@ class Settings(Checked):
         """Return the folders that jobs fill, which a snapshot leaves out if they are on this machine."""
         return [folder for folder in (self.scratch, self.store) if folder]
 
+    def queue_mark(self) -> str:
+        """Return a mark that differs between connections which may see different jobs. It is stored on the cluster."""
+        return digest(f"{self.backend_name} {self.address.hostname or ''} {self.address.path.strip('/')}", 8)
+
     def is_for(self, backend_name: str) -> bool:
         return backend_name == self.backend_name
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gridjobs.cli import doctor, existing, starting, usage
+from gridjobs.cli import clean, doctor, existing, starting, usage
 from gridjobs.cli.exits import INTERRUPTED, OUR_ERROR, until_signalled
 from gridjobs.cli.terminal import Terminal
 from gridjobs.model.errors import GridError
@@ -32,6 +32,7 @@ _COMMANDS: dict[str, Command] = {
     "render": starting.render,
     "place": starting.place,
     "doctor": doctor.doctor,
+    "clean": clean.clean,
 }
 
 

@@ -7,7 +7,7 @@ import json
 import posixpath
 import shlex
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -97,6 +97,23 @@ def plan_for(session: Session, spec: JobSpec, state: Readiness) -> dict[str, Any
     return plan | {"install": list(map(str, state.pins))}
 
 
+class ChorePlace(NamedTuple):
+    """`folder` is the name of a chore's own in the `store`, and `environment` is what it builds."""
+
+    store: str
+    folder: str
+    environment: str
+
+
+def place_in(spec: JobSpec) -> ChorePlace | None:
+    """Return where a spec of `chore_order` works; None for any other, and without a store."""
+    above, _, folder = (spec.workdir or "").rpartition(f"/{store.CHORES}/")
+    if spec.name not in CHORE_NAMES.values() or above != spec.env.get("GRID_STORE"):
+        return None
+    chore, _, subject = folder.partition("-")
+    return ChorePlace(above, folder, subject * (chore == "build"))
+
+
 def chore_order(session: Session, spec: JobSpec, state: Readiness, chore: Chore) -> tuple[JobSpec, str]:
     """Return a chore's spec, and the key that all tasks which need it today share."""
     backend, can = session.backend, session.backend.capabilities
@@ -107,14 +124,17 @@ def chore_order(session: Session, spec: JobSpec, state: Readiness, chore: Chore)
     }
     plan = plan_for(session, spec, state) | {"shared": can.same_host} if chore == "build" else {}
     line = f"exec {python_of(spec)} -I -c {shlex.quote(text_of('environment'))} {chore} {shlex.quote(json.dumps(plan))}"
+    subject = state.environment if chore == "build" else place_of(session, spec)
+    if state.store:
+        # So that a container is given the store.
+        fields["env"] = {**spec.env, "GRID_STORE": state.store}
     job = JobSpec(
         **fields,
         name=CHORE_NAMES[chore],
         script=f"#!/bin/sh\n{line}\n",
-        workdir=state.store or None,
+        workdir=posixpath.join(state.store, store.CHORES, f"{chore}-{subject}") if state.store else None,
         gpus=min(spec.gpus or 0, 1) or None,
         secrets=spec.secrets if backend.settings.install_on_nodes else None,
         time_limit=spec.time_limit and max(min(spec.time_limit, _CHORE_TIMES[1]), _CHORE_TIMES[0]),
     )
-    subject = state.environment if chore == "build" else place_of(session, spec)
     return job, f"gridjobs/{chore}/{digest(state.store, 8)}/{subject}/{datetime.now(UTC):%F}/{state.turn}"

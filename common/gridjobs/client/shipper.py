@@ -20,6 +20,7 @@ from weakref import WeakKeyDictionary
 
 from gridjobs.backend import Settings, Shipment, Submission
 from gridjobs.backend.settings import PLATFORM
+from gridjobs.client import use_notes
 from gridjobs.client.chores import Chore, Readiness, place_of, plan_for, python_of
 from gridjobs.client.session import Session
 from gridjobs.concurrency import Batcher
@@ -97,7 +98,7 @@ class Shipper:
         if spec.code and shelf and base:
             await self._keep_code(shelf)
             own = session.backend.settings.scratch
-            parts["folders"] = base[1] if own else posixpath.join(base[1], ".gridjobs/work")
+            parts["folders"] = base[1] if own else posixpath.join(base[1], project.FOLDERS)
         elif spec.code and session.backend.capabilities.has_files:
             raise Unsupported("code needs the cluster's files as the job's own user; set files to an ssh:// URL")
         elif spec.code:
@@ -107,7 +108,7 @@ class Shipper:
                 return chore
             words = [shlex.quote(word) for word in (python_of(spec), json.dumps(plan_for(session, spec, state)))]
             wrapper = f'/bin/sh -c {shlex.quote(_ENTER)} "$(cat "$GRID_TMP/helper")" {" ".join(words)}'
-            parts |= {"wrapper": wrapper, "helper": text_of("environment")}
+            parts |= {"environment": state.environment, "wrapper": wrapper, "helper": text_of("environment")}
         identity = {"code": (state.code,) * bool(spec.code), "requirements": source.digest if source else ()}
         return Shipment(identity=identity, code=state.code * bool(spec.code), store=state.store, **parts)
 
@@ -129,7 +130,17 @@ class Shipper:
     async def _has(self, shelf: Store, name: str) -> bool:
         return await self._session.call(lambda: shelf.has(name))
 
+    async def _note(self, shelf: Store, *, code: str = "", environment: str = "") -> None:
+        """Keep a cleaning from what the task is about to rely on, until its job has a note of its own."""
+        use = use_notes.Use(code=code, environment=environment)
+        await self._session.call(lambda: use_notes.note(shelf.host, "", shelf.folder, use))
+
+    async def _has_environment(self, shelf: Store) -> bool:
+        await self._note(shelf, environment=self._state.environment)
+        return await self._has(shelf, store.environment_name(self._state.environment))
+
     async def _keep_code(self, shelf: Store) -> None:
+        await self._note(shelf, code=self._state.code)
         async with self._shared.sending.setdefault("code", asyncio.Lock()):
             if not await self._has(shelf, store.code_name(self._state.code)):
                 taken = await self._take()
@@ -159,7 +170,7 @@ class Shipper:
             return "probe"
         is_same = (state.source, state.platform) == (source.digest, platform) and bool(state.environment)
         is_fixed = is_same and (state.built or all(pin.origin != "local" for pin in state.pins))
-        if is_fixed and (not shelf or state.built or await self._has(shelf, store.environment_name(state.environment))):
+        if is_fixed and (not shelf or state.built or await self._has_environment(shelf)):
             return None
         resolution = await self._resolve(source, platform, state.pins if is_same else ())
         environment = packages.environment_of(resolution.pins, platform)
@@ -172,7 +183,7 @@ class Shipper:
             environment,
         )
         await asyncio.to_thread(imports.check, self._spec, self._taken, state.pins)
-        if not shelf or await self._has(shelf, store.environment_name(environment)):
+        if not shelf or await self._has_environment(shelf):
             return None
         if not self._session.backend.settings.install_on_nodes:
             async with self._shared.sending.setdefault(environment, asyncio.Lock()):
@@ -187,6 +198,7 @@ class Shipper:
 
     async def _send_packages(self, resolution: pins.Resolution, shelf: Store) -> None:
         names = {pin: store.package_name(packages.name_of(pin, resolution.platform)) for pin in resolution.pins}
+        await shelf.touch(list(names.values()))
         if not (missing := [pin for pin, name in names.items() if not await self._has(shelf, name)]):
             return
         self._say(f"Sending {len(missing)} of {len(names)} packages to {shelf.host.name}")

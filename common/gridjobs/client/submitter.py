@@ -12,7 +12,7 @@ from functools import partial, reduce
 from typing import Any
 
 from gridjobs.backend import Backend, Found, Packed, Shipment, Submission, registry
-from gridjobs.client import arrays, masking, shipper
+from gridjobs.client import arrays, chores, masking, shipper, use_notes
 from gridjobs.client.packs import layout
 from gridjobs.client.session import Session
 from gridjobs.client.sharing.holds import Owner, holding
@@ -159,7 +159,7 @@ def submissions(backend: Backend[Any], order: Order, spec: JobSpec, size: int | 
             fingerprint=fingerprint,
             options=options,
             family=family,
-            own_folder=bool(scratch),
+            own_folder=bool(scratch or chores.place_in(spec)),
             former_fingerprint=former,
             looked_at=order.looked_at,
             attempt=order.attempt,
@@ -242,6 +242,7 @@ async def submit(session: Session, order: Order, patience: float | None = None) 
                 order = replace(order, longest=await layout.longest_time(session, spec, patience))
             if spec.array is not None:
                 jobs = await _parts(session, order, spec, patience)
+            await use_notes.note_jobs(session, jobs, patience)
             known = await _look_up(session, order, jobs, patience)
         except GridError as error:
             raise _own_copy(error, maybe_done=order.maybe_sent) from error.__cause__

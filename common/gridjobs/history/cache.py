@@ -31,6 +31,7 @@ from gridjobs.transport.hosts.base import CHUNK
 _CHECK = 'cd "$1" && $(command -v sha256sum || echo shasum -a 256) -c - >/dev/null'
 _CHECK_SECONDS = 3600
 _PRINT_EACH = 'cd "$1" && LC_ALL=C xargs grep -ahs ""'
+ENTRIES, FILES = "v1/cache", "v1/files"
 _FEW, _AT_A_TIME = 16, 1000
 # What a job has in another form than an array, which is no change of the user's.
 _BY_FORM = frozenset({"the outputs' names", "the arguments", "the elements"})
@@ -60,11 +61,11 @@ class Entry(BaseModel):
 
 
 def _entry_name(key: str) -> str:
-    return f"v1/cache/{key[:2]}/{key}"
+    return f"{ENTRIES}/{key[:2]}/{key}"
 
 
 def _file_name(sha256: str) -> str:
-    return f"v1/files/{sha256[:2]}/{sha256}"
+    return f"{FILES}/{sha256[:2]}/{sha256}"
 
 
 def _last_run_name(name: str) -> str:
@@ -107,6 +108,10 @@ async def read_many(store: Store, keys: Sequence[str]) -> dict[str, Entry]:
                         entry = Entry(**json.loads(body))
                         found[entry.key] = entry
     return found
+
+
+async def note_use(store: Store, keys: Sequence[str]) -> None:
+    await store.touch([_entry_name(key) for key in keys])
 
 
 async def write(store: Store, entry: Entry) -> None:

@@ -9,6 +9,9 @@ from shlex import quote
 
 from gridjobs.backend import Submission
 
+# Without the setting `scratch`, the tasks' folders are here, under the connection's base.
+FOLDERS = ".gridjobs/work"
+
 
 def folder_of(job: Submission) -> str:
     """Return where the submitter has unpacked the code, on a cluster with files."""

@@ -65,6 +65,7 @@ async def consult(task: Task, record: Record, cluster: str, jobs: list[JobEntry]
         reporter.warning(f"The cache cannot be read, so the work is done anew: {error}")
         return
     if hits:
+        await cache.note_use(store, [unit.key for unit, _ in hits])
         reporter.info(_hit_line(hits, len(units), finder.restored))
         _take_out(task, record, cluster, jobs, hits)
     if len(hits) < len(units):

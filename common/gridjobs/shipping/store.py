@@ -5,12 +5,14 @@ Later releases read what this one has stored, so the names may not change.
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gridjobs.model.errors import InvalidSettings, Rejected
+from gridjobs.model.errors import GridError, InvalidSettings, Rejected
 from gridjobs.shipping import snapshot
 from gridjobs.transport.hosts import Host
 
@@ -28,25 +30,27 @@ cd "$top" || exit
 [ "$(cat {snapshot.NAME} 2>/dev/null)" != "$3" ] || exit 0
 [ ! -f {snapshot.LIST} ] || xargs -0 rm -f {snapshot.NAME} <{snapshot.LIST}
 tar -xzmof "$2\""""
+_TOUCH = 'cd "$1" && xargs -0 touch -c'
+# With the user's name after it.
+DEFAULT = ".gridjobs/store-"
+CODE, PACKAGES, ENVIRONMENTS = "v1/code", "v1/packages", "v1/environments"
+UNPACKED, CHORES = "v1/unpacked", "v1/chores"
 
 
 def code_name(digest: str) -> str:
-    return f"v1/code/{digest}.tar.gz"
+    return f"{CODE}/{digest}.tar.gz"
 
 
 def package_name(package: str) -> str:
-    return f"v1/packages/{package}.tar.gz"
+    return f"{PACKAGES}/{package}.tar.gz"
 
 
 def environment_name(environment: str) -> str:
-    return f"v1/environments/{environment}.tar"
+    return f"{ENVIRONMENTS}/{environment}.tar"
 
 
 def platform_name(place: str) -> str:
     return f"v1/platforms/{place}"
-
-
-UNPACKED = "v1/unpacked"
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Store:
     @classmethod
     async def open(cls, host: Host, base: str, setting: str | None) -> Store:
         """Make the folder if it is missing. What it holds is run, so nobody else may be able to change that."""
-        wanted = await host.absolute(setting.rstrip("/") if setting else posixpath.join(base, ".gridjobs/store-"))
+        wanted = await host.absolute(setting.rstrip("/") if setting else posixpath.join(base, DEFAULT))
         done = await host.run(["/bin/sh", "-c", _OPEN, "sh", wanted, "" if setting else "user"])
         if not (found := re.search(r"^gridjobs-store (\S+) (\d+) (\d+) (.+)$", done.out, re.MULTILINE)):
             raise Rejected(f"Cannot make the store {wanted} on {host.name}: {done.err.strip()[-500:]}")
@@ -72,6 +76,12 @@ class Store:
 
     async def has(self, name: str) -> bool:
         return bool(await self.host.read(self.path(name), 0, 1))
+
+    async def touch(self, names: Sequence[str]) -> None:
+        """Note that entries are in use, for `gridjobs clean`. A failure costs at most their being made again."""
+        if names:
+            with contextlib.suppress(GridError):
+                await self.host.run(["/bin/sh", "-c", _TOUCH, "sh", self.folder], stdin="\0".join(names).encode())
 
     async def put(self, name: str, source: bytes | Path) -> None:
         # Also the store itself, if that has been purged.

@@ -116,6 +116,7 @@ def translate(job: Submission, settings: GridEngineSettings, site: request.Site,
     default = default_log(spec, name, "o", "{index}")
     ours |= {"N": (draft.name,), "wd": (draft.workdir,), "w": options.get("w", ("e",))}
     ours["o"] = ("/dev/null" if logs else default.replace("{id}", "$JOB_ID").replace("{index}", "$TASK_ID"),)
+    own_log = default.replace("{id}", "$JOB_ID").replace("{index}", "$grid_task")
     if spec.array:
         tasks = range(1, len(spec.array.indices) + 1) if index else spec.array.indices
         ours["t"] = (f"{tasks[0]}-{tasks[-1]}:{tasks[1] - tasks[0] if len(tasks) > 1 else 1}",)
@@ -135,7 +136,8 @@ def translate(job: Submission, settings: GridEngineSettings, site: request.Site,
     lines = stage_for(draft, name, logs, job.whole, by_position=bool(index), spread=spread)
     if job.pack:
         lines = replace(lines, for_element={**lines.for_element, "NSLOTS": str(job.pack.cpus or 1)})
-    fields = draft.fields(lines, out=logs.get("o", default), err=logs.get("e", ""), index=index, log=name * bool(logs))
+    data = {"out": logs.get("o", default), "err": logs.get("e", ""), "index": index, "log": name * bool(logs)}
+    fields = draft.fields(lines, "" if logs else f'"{own_log}"', **data)
     places = (replace(site, start=draft.workdir).folder(posixpath.dirname(path)) for path in logs.values())
     fields["folders"] += tuple(place for place in places if "{" not in place)
     return Request(**fields, options=rest | ours, totals=totals, slots=slots)

@@ -121,7 +121,8 @@ def translate(job: Submission, settings: HTCondorSettings, site: request.Site) -
         ends_by="TERM",
     )
     log = "condor-{id}_{index}.out" if count else "condor-{id}.out"
-    fields = draft.fields(stage, out=log, index=FROM_ZERO * bool(count))
+    own_log = log.format(id="${grid_cluster}", index="${grid_task}")
+    fields = draft.fields(stage, own_log, out=log, index=FROM_ZERO * bool(count))
     # Twins may differ in their scripts, and neither may change the other's.
     path = posixpath.join(draft.key_folder, f"{digest(fields['script'], 12)}.sh")
     fields["files"][path] = fields["script"]

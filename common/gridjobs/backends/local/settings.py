@@ -49,5 +49,8 @@ class LocalSettings(Settings):
     def identity(self) -> str:
         return digest(f"{super().identity()}{self.state_folder!r}", 32)
 
+    def queue_mark(self) -> str:
+        return digest(f"{self.backend_name} {self.state_folder}", 8)
+
     def own_folders(self) -> list[str]:
         return [*super().own_folders(), str(self.state_folder)]

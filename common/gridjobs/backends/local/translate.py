@@ -19,6 +19,10 @@ from gridjobs.model.errors import InvalidSpec, Rejected
 # What only a cluster can honour, and `lenient` passes over.
 CLUSTER_FIELDS = ("image", "disk", "nodes", "partition", "account", "spot")
 _NO_MODULES = 'command -v module >/dev/null || module() { echo "gridjobs: passing over module $*" >&2; }'
+# The log stays beside the script too, as the closing line is in it and a program may empty its folder.
+_LINK_LOG = """\
+(from=${0%/*}; log=$from/output${GRID_ARRAY_INDEX:+-$GRID_ARRAY_INDEX}.log
+  to=local-${from##*/}${GRID_ARRAY_INDEX:+_$GRID_ARRAY_INDEX}.out; ln "$log" "$to" || ln -s "$log" "$to") 2>/dev/null"""
 
 
 def script_of(job: Submission, settings: LocalSettings) -> str:
@@ -29,6 +33,7 @@ def script_of(job: Submission, settings: LocalSettings) -> str:
         index="$GRID_LOCAL_INDEX",
         # The script's own files go where they are cleared away even after a kill. The program gets TMPDIR back.
         on_start=["GRID_LOCAL_TMPDIR=${TMPDIR-}; TMPDIR=$GRID_LOCAL_FOLDER; export GRID_LOCAL_TMPDIR"],
+        on_claim=[_LINK_LOG] * job.own_folder,
         before=[
             'if [ -n "$GRID_LOCAL_TMPDIR" ]; then TMPDIR=$GRID_LOCAL_TMPDIR; fi',
             "unset GRID_LOCAL_TMPDIR GRID_LOCAL_FOLDER GRID_LOCAL_INDEX",

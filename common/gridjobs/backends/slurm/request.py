@@ -12,7 +12,7 @@ from gridjobs.backends.slurm import patterns, sbatch
 from gridjobs.backends.slurm.sbatch import Options
 from gridjobs.backends.slurm.settings import SlurmSettings
 from gridjobs.backends.slurm.stage import SECRET_PREFIX, stage_for
-from gridjobs.families.batch import request
+from gridjobs.families.batch import logs, request
 from gridjobs.families.batch.request import Site, marks_folder, needs_positions, work_folder
 from gridjobs.launch.script import job_script
 from gridjobs.model import JobRef, JobSpec, format_indices, split_job_name
@@ -57,7 +57,7 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
     options = components[0]
     workdir = work_folder(job, settings, site)
     by_position = needs_positions(spec, site)
-    files = _output_files(spec, options, workdir, site)
+    files, is_named = _output_files(spec, options, workdir, site), bool(options.get("output"))
     # Slurm knows neither a home folder that only the job can find, nor the user's own index.
     own_index = by_position and any("a" in patterns.letters(str(options.get(name, ""))) for name in files)
     by_script = own_index or any(path.startswith("~") for path in files.values())
@@ -87,6 +87,10 @@ def translate(job: Submission, settings: SlurmSettings, site: Site, script: str 
         component["job-name"] = full_name(job)
     placed = spec.model_copy(update={"workdir": workdir, "env": env})
     marked = marks_folder(settings, site)
+    if not is_named:
+        own_log = patterns.to_shell(patterns.default(array=spec.array is not None))
+        own_log = own_log if by_script else own_log.replace("GRID_ARRAY_INDEX", "SLURM_ARRAY_TASK_ID")
+        redirects += logs.script_lines(replace(job, spec=placed), settings, marked, own_log)
     stage = stage_for(
         placed,
         options,

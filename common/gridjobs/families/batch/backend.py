@@ -226,6 +226,9 @@ class BatchBackend(Backend[S]):
         cluster = wanted.cluster or "" if self._scheduler.by_commands else ""
         return listing.list_jobs(self._scheduler, self._accounting, wanted, history=history, cluster=cluster)
 
+    async def other_clusters(self) -> list[str]:
+        return await self._lookup.other_clusters() if self._scheduler.by_commands else []
+
     async def clock_lead(self) -> float:
         return await self._scheduler.now() - time.time()
 

@@ -9,7 +9,7 @@ from shlex import quote
 from typing import Any
 
 from gridjobs.backend import Submission
-from gridjobs.families.batch import notes, seals, stage
+from gridjobs.families.batch import logs, notes, seals, stage
 from gridjobs.families.batch.command_settings import CommandSettings
 from gridjobs.families.batch.request import Site, marks_folder, work_folder
 from gridjobs.launch import ranks
@@ -70,8 +70,11 @@ class Draft:
             container=stage.apptainer(spec, self._settings.container_runtime) if spec.image else "",
         )
 
-    def fields(self, lines: Stage, **data: str) -> dict[str, Any]:
-        """Return the fields of the `Request`, with more of its `data`."""
+    def fields(self, lines: Stage, own_log: str = "", **data: str) -> dict[str, Any]:
+        """Return the fields of the `Request`, with more of its `data`.
+
+        `own_log` is a shell word for the log's name if we have chosen that, so that `gridjobs clean` may remove it.
+        """
         job, spec = self._job, self.spec
         data |= {"dir": self.workdir, "marks": self._marks, "secrets": job.fingerprint if spec.secrets else ""}
         indices = spec.array.indices if spec.array else ()
@@ -80,8 +83,12 @@ class Draft:
         if spec.secrets:
             values = (f"{_SECRET_PREFIX}{name}={quote(v.get_secret_value())}\n" for name, v in spec.secrets.items())
             files[self._secrets] = "".join(values)
+        job = replace(job, spec=spec)
+        lines = replace(
+            lines, on_claim=[*lines.on_claim, *logs.script_lines(job, self._settings, self._marks, own_log)]
+        )
         return {
-            "script": job_script(replace(job, spec=spec), lines),
+            "script": job_script(job, lines),
             "name": self.name,
             "workdir": self.workdir,
             "data": data,

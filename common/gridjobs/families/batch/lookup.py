@@ -28,6 +28,8 @@ from gridjobs.transport.hosts import Host
 # A shorter script travels in one piece.
 _CUTTABLE_BYTES = 16 * 1024
 _CLUSTER = re.compile(r"\w[\w.-]*", re.ASCII)
+# The clusters that the site has chosen for jobs, and those that the user has.
+_ROUTED, _NAMED = "clusters1", "named-clusters1"
 
 
 class Lookup:
@@ -52,16 +54,22 @@ class Lookup:
     def _keys_on(self, cluster: str) -> Keys:
         return self._keys.get(cluster) or Keys(self._scheduler, self._accounting, cluster)
 
-    async def _routes_folder(self) -> str:
-        return posixpath.join(posixpath.dirname(await self._preparer.marks_folder()), "clusters1")
+    async def _routes_folder(self, name: str = _ROUTED) -> str:
+        return posixpath.join(posixpath.dirname(await self._preparer.marks_folder()), name)
 
     async def went_to(self, cluster: str, request: Request) -> None:
         """Note a job's cluster. Where the site chose it, other processes have no other way to know it at once."""
         if cluster not in self._keys:
             self._keys[cluster] = self._keys_on(cluster)
-            if self._host and not request.clusters:
+            if self._host:
                 with contextlib.suppress(GridError):
-                    await self._host.mkdir(posixpath.join(await self._routes_folder(), cluster))
+                    folder = await self._routes_folder(_NAMED if request.clusters else _ROUTED)
+                    await self._host.mkdir(posixpath.join(folder, cluster))
+
+    async def other_clusters(self) -> list[str]:
+        host, folders = self._host, [await self._routes_folder(name) for name in (_ROUTED, _NAMED)]
+        names = {name for folder in folders for name in await host.names(folder)} if host else set()
+        return sorted(filter(_CLUSTER.fullmatch, names))
 
     async def _routed_to(self) -> list[str]:
         with contextlib.suppress(Rejected):

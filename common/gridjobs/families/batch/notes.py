@@ -28,6 +28,7 @@ from gridjobs.model.status import Fate, by_exit
 from gridjobs.transport.hosts import Host
 
 Kind = Literal["start", "end", "cancel", "parked", "lost"]
+FOLDER = "notes1"
 _ALL_TASKS = "all"
 _NAME = re.compile(r"(start|end|cancel|parked),(\d*|all),(\d*),(\d*),(\d*),(\d+),([^,]*),(.*)", re.ASCII)
 _PRUNE = f"""\
@@ -59,8 +60,12 @@ def fate_of(scheduler: AnyScheduler, record: Record) -> Fate:
     return record.fate if isinstance(record, Note) else scheduler.fate(record)
 
 
+def folder_name(backend_name: str, job_id: str) -> str:
+    return f"{backend_name}.{job_id}"
+
+
 def _prefix(marks_folder: str, backend_name: str) -> str:
-    return posixpath.join(posixpath.dirname(marks_folder), "notes1", f"{backend_name}.")
+    return posixpath.join(posixpath.dirname(marks_folder), FOLDER, folder_name(backend_name, ""))
 
 
 def script_lines(marks_folder: str, backend_name: str, job_id: str, task: str, name: str) -> list[str]:

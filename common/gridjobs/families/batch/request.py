@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from gridjobs.backend import Settings, Submission
 from gridjobs.families.batch import marks
+from gridjobs.launch import project
 from gridjobs.model import JobRef, JobSpec
 
 DEFAULT_MAX_ARRAY_SIZE = 1001
@@ -67,7 +68,7 @@ def work_folder(job: Submission, settings: Settings, site: Site) -> str:
     spec = job.spec
     if spec.workdir is None and (spec.inputs or spec.outputs):
         # Jobs that stage files of the same name must not meet in the home folder.
-        return site.folder(f"~/.gridjobs/work/{job.family or job.token}")
+        return site.folder(f"~/{project.FOLDERS}/{job.family or job.token}")
     is_the_connections = job.own_folder or spec.workdir == settings.workdir
     return site.folder(None if is_the_connections else settings.workdir, spec.workdir)
 

@@ -16,13 +16,14 @@ from gridjobs.model import JobRef, digest
 from gridjobs.model.errors import Rejected, Unavailable
 from gridjobs.transport.hosts import Host
 
+FOLDER = "seals1"
 _EARLIER = ".earlier1"
 _MOST_EARLIER_BYTES = 2**20
 _FEW = 4
 
 
 def ledger_beside(marks_folder: str) -> str:
-    return posixpath.join(posixpath.dirname(marks_folder), "seals1")
+    return posixpath.join(posixpath.dirname(marks_folder), FOLDER)
 
 
 def secrets_name(fingerprint: str) -> str:

@@ -78,7 +78,7 @@ def _secret_lines(spec: JobSpec, prefix: str) -> Iterator[str]:
 
 def shipped_folders(spec: JobSpec) -> list[str]:
     """Name what else a container must see. Each is unset if the job brings that itself."""
-    return ["GRID_CODE"] * bool(spec.code) + ["GRID_STORE"] * bool(spec.requirements)
+    return ["GRID_CODE"] * bool(spec.code) + ["GRID_STORE"] * bool(spec.requirements or "GRID_STORE" in spec.env)
 
 
 def apptainer(spec: JobSpec, runtime: str) -> str:

@@ -1,0 +1,1 @@
+"""Finds and removes what our jobs have left on a cluster and no longer need."""
