@@ -74,7 +74,7 @@ async def test_under_scratch_tasks_with_the_same_file_names_each_get_their_own(s
         own = await gridjobs.arun(JobSpec(command="true", workdir=site.folder / "mine"), on=cluster)
     assert site.delivered() == {sample: sample for sample in samples}
     assert [outcome.reason for outcome in outcomes] == [""] * 8
-    assert {Path(o.jobs[0].native["workdir"]) for o in outcomes} == set((site.folder / "scratch").iterdir())
+    assert {Path(o.jobs[0].native["workdir"]) for o in outcomes} == set(site.folder.glob("scratch/[!.]*"))
     assert (own.jobs[0].native["workdir"], site.work.exists()) == (str(site.folder / "mine"), False)
 
 

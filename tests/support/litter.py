@@ -1,6 +1,7 @@
 """One story of leaving litter and cleaning it, for the real schedulers."""
 
 import asyncio
+import os
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -33,7 +34,12 @@ async def leave_and_clean(cluster, scratch: Path, shared: Path, array=(3, 7)):
         (replaced,) = [path for path in shared.iterdir() if path.read_text() == "replaced\n"]
         (shared / "new").write_text("the user's")
         (shared / "new").replace(replaced)
+        # Grid Engine's history is late, so there the marks have to tell that the jobs have only just ended.
+        late = scratch.glob(".gridjobs/marks1/*") if held.backend == "gridengine" else ()
+        marks = {path: path.stat().st_mtime for path in late}
         age(scratch, shared)
+        for path, moment in marks.items():
+            os.utime(path, (moment, moment))
         # The scheduler's own record of their ends cannot be made older.
         then, session = time.time(), client_of(cluster).session
         assert not (await sweep.plan(session, timedelta(days=1))).sizes

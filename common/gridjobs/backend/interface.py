@@ -358,6 +358,10 @@ class Backend(ABC, Generic[S]):
         """Name the clusters to which jobs have gone that `listing` shows only with the filter `cluster`."""
         return []
 
+    async def unlisted_logs(self, names: Collection[str]) -> Mapping[str, tuple[str, int, int]]:
+        """Return the token, start and end of our ended jobs whose logs, in the base folder, would have these names."""
+        return {}
+
     async def clock_lead(self) -> float:
         """Return by how many seconds the cluster's clock is ahead of ours, where that can be told."""
         return 0

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -39,6 +39,11 @@ done"""
 # For find and du, 1 means that a path was missing or refused, and for grep that nothing matched.
 _EACH = "xargs -0 /bin/sh -c '{}; [ $? -le 1 ]' \"$1\""
 _TOUCHED = _EACH.format('find "$@" -newer "$stamp" -prune -print0')
+_WRITTEN = _EACH.format("""\
+for each do
+  rest=${each#* }; TZ=UTC0 touch -t "${each%% *}" "$stamp" && [ "${rest#* }" -nt "$stamp" ] &&
+    TZ=UTC0 touch -t "${rest%% *}" "$stamp" && [ "$stamp" -nt "${rest#* }" ] && printf "%s\\0" "${rest#* }"
+done""")
 _INODES = _EACH.format('find "$@" -prune -type f -user "$me" -exec ls -id {} +')
 _SIZES = _EACH.format('du -skx "$@"')
 _MATCHES = _EACH.format('grep -aHoE -e "$0" "$@"')
@@ -64,6 +69,10 @@ class Listing(NamedTuple):
     linked: list[str]
 
 
+def _for_touch(moment: float) -> str:
+    return f"{datetime.fromtimestamp(max(moment, 0), UTC):%Y%m%d%H%M.%S}"
+
+
 @dataclass(frozen=True)
 class Disk:
     """Times are seconds since the epoch, by the cluster's clock. Only what the user owns is ever listed."""
@@ -75,8 +84,7 @@ class Disk:
         self, script: str, *words: str, paths: Iterable[str] = (), moment: float = 0, repeatable: bool = True
     ) -> tuple[str, list[str]]:
         """Return the output, and the complaints other than of a file that has gone."""
-        stamp = f"{datetime.fromtimestamp(max(moment, 0), UTC):%Y%m%d%H%M.%S}"
-        argv = ["/bin/sh", "-c", _FRAME.format(script=script), "sh", stamp, *words]
+        argv = ["/bin/sh", "-c", _FRAME.format(script=script), "sh", _for_touch(moment), *words]
         stdin = b"".join(os.fsencode(path) + b"\0" for path in paths)
         done = await self.session.call(
             lambda: self.host.run(argv, stdin=stdin, timeout=_SECONDS), repeatable=repeatable
@@ -118,6 +126,11 @@ class Disk:
                 changed.add(path)
                 path = posixpath.dirname(path)
         return {path for path in paths if path in changed or posixpath.basename(path) in said}
+
+    async def written_between(self, spans: Mapping[str, tuple[float, float]]) -> list[str]:
+        """Return the files that were last changed between their two times."""
+        asked = [f"{_for_touch(start)} {_for_touch(end)} {path}" for path, (start, end) in spans.items()]
+        return (await self._over(_WRITTEN, asked))[0].split("\0")[:-1]
 
     async def _numbered(self, script: str, paths: Collection[str]) -> dict[str, int]:
         text, _ = await self._over(script, paths)

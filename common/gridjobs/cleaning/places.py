@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gridjobs.cleaning.disk import Disk, Shelf
 from gridjobs.client import use_notes
 from gridjobs.client.session import Session
-from gridjobs.families.batch import logs, notes, seals
+from gridjobs.families.batch import logs, marks, notes, seals
 from gridjobs.history import cache
 from gridjobs.launch import project, seal
 from gridjobs.model.errors import Rejected, Unsupported
@@ -33,6 +33,14 @@ class Kind(StrEnum):
     OUTPUT = "kept output"
     DRAFT = "unfinished copy"
     RECORD = "record"
+
+
+class Item(NamedTuple):
+    """`name` is what a note calls it by."""
+
+    kind: Kind
+    path: str
+    name: str = ""
 
 
 class Rack(NamedTuple):
@@ -96,6 +104,19 @@ class Places:
     @property
     def claims(self) -> list[Shelf]:
         return [Shelf(self._in_base(seals.FOLDER), kind, 2, seal.CLAIM) for kind in "lf"]
+
+    @property
+    def claimants(self) -> Shelf:
+        """The files that claims lead to, which are named after their jobs."""
+        return Shelf(self._in_base(seals.FOLDER), "f", 2, "*.[0-9][0-9]*[0-9]")
+
+    @property
+    def marks(self) -> Shelf:
+        return Shelf(self._in_base(marks.FOLDER), "f")
+
+    @property
+    def loose_files(self) -> Shelf:
+        return Shelf(self.base, "f")
 
     @property
     def key_folders(self) -> Rack:

@@ -9,14 +9,13 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from gridjobs.cleaning import jobs
+from gridjobs.cleaning import jobs, logs
 from gridjobs.cleaning.disk import Listing
-from gridjobs.cleaning.places import SHA256, TOKEN, Kind, Places, name_on
+from gridjobs.cleaning.places import SHA256, TOKEN, Item, Kind, Places, name_on
 from gridjobs.client import use_notes
 from gridjobs.client.use_notes import Use
-from gridjobs.families.batch import logs
+from gridjobs.families.batch import marks
 from gridjobs.history import cache
 from gridjobs.launch.seal import KEPT_DAYS
 from gridjobs.shipping import store
@@ -24,14 +23,6 @@ from gridjobs.shipping.on_node.call import FOLDER as VALUES
 
 # For how long a job that was noted and has not been seen yet may still be on its way, however short the age.
 _ON_ITS_WAY = 3600
-
-
-class Item(NamedTuple):
-    """`name` is what a note calls it by."""
-
-    kind: Kind
-    path: str
-    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,19 +71,12 @@ def _items_in(listing: Listing, places: Places, notes: Iterable[Use]) -> list[It
     ]
 
 
-async def _logs(places: Places, listing: Listing) -> tuple[dict[Item, Use], dict[str, set[str]]]:
-    """Return the logs that are still the files which our jobs wrote, and the paths of those on each list."""
-    named = {path: logs.LIST_NAME.fullmatch(posixpath.basename(path)) for path in listing.paths[places.log_lists]}
-    queues = {path: found[1] for path, found in named.items() if found}
-    lines = await places.disk.matches(places.log_lists.folder, queues, ".+")
-    listed = [(path, log) for path, line in lines if (log := logs.parse(line))]
-    inodes = await places.disk.inodes({log.path for _, log in listed})
-    found, lists = dict[Item, Use](), {path: set[str]() for path in queues}
-    for path, log in listed:
-        if inodes.get(log.path) == log.inode:
-            found[Item(Kind.LOG, log.path, log.token)] = Use(log.token, queues[path], places.base_mark)
-            lists[path].add(log.path)
-    return found, lists
+async def _marked(places: Places, listing: Listing, since: float) -> set[str]:
+    """Return the tokens of jobs that have left a mark of late. One that was killed may not be in the history yet."""
+    fresh = await places.disk.touched(listing.paths[places.marks], since)
+    ids = {mark.job_id for path in fresh if (mark := marks.parse(posixpath.basename(path)))}
+    claimants = (path.split("/")[-2:] for path in listing.paths[places.claimants])
+    return {token for token, name in claimants if name.rpartition(".")[0] in ids}
 
 
 async def _in_the_cache(places: Places, entries: list[str]) -> set[str]:
@@ -104,10 +88,11 @@ async def _in_the_cache(places: Places, entries: list[str]) -> set[str]:
 async def take(places: Places, since: float) -> Survey:
     disk, racks = places.disk, places.racks
     listed = await jobs.look_up(disk.session, since)
-    shelves = [*(rack.shelf for rack in racks), places.log_lists, *places.claims, *places.uses]
-    listing = await disk.listing(list(dict.fromkeys(shelves)))
+    shelves = [*(rack.shelf for rack in racks), places.log_lists, places.loose_files, places.marks, places.claimants]
+    listing = await disk.listing(list(dict.fromkeys([*shelves, *places.claims, *places.uses])))
     notes = notes_in(listing, places)
-    log_uses, log_lists = await _logs(places, listing)
+    listed.active.update(await _marked(places, listing, since))
+    log_uses, log_lists = await logs.find(places, listing)
     items = [*_items_in(listing, places, notes.values()), *log_uses]
     built = frozenset(item.name for item in items if item.path == places.in_store(store.environment_name(item.name)))
     uses = [*notes.values(), *log_uses.values()]

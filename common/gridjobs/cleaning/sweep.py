@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from gridjobs.cleaning import survey
-from gridjobs.cleaning.places import Kind, Places
-from gridjobs.cleaning.survey import Item, Survey
+from gridjobs.cleaning.places import Item, Kind, Places
+from gridjobs.cleaning.survey import Survey
 from gridjobs.client.session import Session
 from gridjobs.concurrency import finish
 from gridjobs.model.errors import Rejected

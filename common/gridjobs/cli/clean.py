@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from gridjobs.cleaning import sweep
-from gridjobs.cleaning.places import Kind
-from gridjobs.cleaning.survey import Item
+from gridjobs.cleaning.places import Item, Kind
 from gridjobs.cli.clusters import Where
 from gridjobs.cli.flags import Json, flag
 from gridjobs.cli.terminal import Terminal, new_table

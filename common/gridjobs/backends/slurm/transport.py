@@ -32,6 +32,7 @@ _OUTAGE = re.compile(
     re.IGNORECASE,
 )
 _FULL = re.compile(r"Submit\w*Limit|MaxSubmit|unable to create job record|job queue full", re.IGNORECASE)
+_DEFAULT_LOG = re.compile(r"slurm-([1-9]\d{0,7})(?:_\d+)?\.out", re.ASCII)
 _HINTS = {
     "invalid partition": "capacity() lists the partitions",
     "invalid job array": "if the site's MaxArraySize is lower than it seemed, set max_array_size",
@@ -72,6 +73,9 @@ class Transport(Scheduler[SlurmSettings, Record, Request]):
 
     def read_header(self, spec: JobSpec, script: str | None = None) -> JobSpec:
         return sbatch.lift(spec, self.settings.defaults, script)
+
+    def job_of_log(self, file_name: str) -> str:
+        return found[1] if (found := _DEFAULT_LOG.fullmatch(file_name)) else ""
 
     def clusters_of(self, job: Submission) -> str:
         return str(sbatch.job_options(job.spec, job.options, self.settings.defaults)[0].get("clusters", ""))

@@ -10,7 +10,7 @@ from typing import Any
 
 from gridjobs.backend import SCRIPTED_FIELDS, Backend, Capabilities, Check, Chunk, Control, Found, Submission
 from gridjobs.concurrency import each
-from gridjobs.families.batch import doctor, listing
+from gridjobs.families.batch import doctor, listing, logs
 from gridjobs.families.batch.accounting import Accounting
 from gridjobs.families.batch.cancels import Cancels
 from gridjobs.families.batch.early_polls import EarlyPolls
@@ -228,6 +228,13 @@ class BatchBackend(Backend[S]):
 
     async def other_clusters(self) -> list[str]:
         return await self._lookup.other_clusters() if self._scheduler.by_commands else []
+
+    async def unlisted_logs(self, names: Collection[str]) -> Mapping[str, tuple[str, int, int]]:
+        ids = {name: job_id for name in names if (job_id := self._scheduler.job_of_log(name))}
+        if not ids or not (base := await self.base_folder()):
+            return {}
+        runs = logs.runs_in(base[1], await self._accounting.records(set(ids.values()), ""))
+        return {name: runs[job_id] for name, job_id in ids.items() if job_id in runs}
 
     async def clock_lead(self) -> float:
         return await self._scheduler.now() - time.time()

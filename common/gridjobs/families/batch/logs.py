@@ -10,9 +10,11 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gridjobs.backend import Settings, Submission
+from gridjobs.families.batch.records import Record, by_job
 from gridjobs.launch.script import quote_path
 
 FOLDER = "logs1"
@@ -28,6 +30,16 @@ class Log(NamedTuple):
 
 def parse(line: str) -> Log | None:
     return Log(found[1], int(found[2]), found[3]) if (found := _LINE.fullmatch(line)) else None
+
+
+def runs_in(folder: str, records: Iterable[Record]) -> dict[str, tuple[str, int, int]]:
+    """Return by id the token, start and end of the jobs that are ours, ran in this folder, and are over."""
+    return {
+        job_id: (parts[0].token, min(starts), max(part.ended for part in parts))
+        for job_id, parts in by_job(records).items()
+        if all(part.token and part.is_over and part.workdir == folder for part in parts)
+        and (starts := [part.started for part in parts if part.started > 0])
+    }
 
 
 def script_lines(job: Submission, settings: Settings, marks_folder: str, default: str) -> list[str]:

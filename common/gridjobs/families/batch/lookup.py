@@ -7,6 +7,7 @@ import contextlib
 import functools
 import posixpath
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -122,6 +123,9 @@ class Lookup:
                 return replace(found, sealed=True)
             folder = KeyFolder(self._host, await self._preparer.marks_folder(), job.token)
             found = replace(found, sealed=await folder.exists() or (False if self._preparer.makes_folders else None))
+            if not found.sealed and await self._has_left_nothing(job, record, found.ref):
+                # It is then missed aloud. Read as a job without the seal, it would seem to have had no result.
+                found = replace(found, sealed=True)
             in_doubt = size > _CUTTABLE_BYTES or job.token in self.unanswered or len(records[job.token]) > 1
             if not in_doubt or await folder.owner() == record.job_id:
                 return found
@@ -132,6 +136,20 @@ class Lookup:
                 await folder.note_cut(record.job_id)
                 await self.dismiss(found.ref)
         return None
+
+    async def _has_left_nothing(self, job: Submission, record: Record, ref: JobRef) -> bool:
+        """Say whether a job is so old that its closing line has been cleared away, and its log is gone too."""
+        if self._host is None or not (record.is_over and 0 < record.ended < time.time() - seal.KEPT_DAYS * 86400):
+            return False
+
+        async def record_of(*_: object) -> Record:
+            return record
+
+        ref = replace(ref, indices=job.spec.array.indices if job.spec.array else ())
+        with contextlib.suppress(Rejected):
+            paths, _ = await self._scheduler.output_files(self._host, record_of, ref, next(iter(ref.indices), None))
+            return bool(paths) and await self._host.read(paths[0], 0, 1) is None
+        return False
 
     async def _cluster_of(self, record: Record, asked: str) -> str:
         if asked:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gridjobs.launch.script import quote_path
 
+FOLDER = "marks1"
 KEPT_MINUTES = 5
 _NAME = re.compile(r"([^_]+)_(\d*)\.\d+\.(start|end)", re.ASCII)
 
@@ -37,7 +38,7 @@ class Mark(NamedTuple):
 
 
 def folder_under(base: str) -> str:
-    return posixpath.join(base, ".gridjobs", "marks1")
+    return posixpath.join(base, ".gridjobs", FOLDER)
 
 
 def on_start(folder: str, job_id: str, index: str, run: str) -> list[str]:

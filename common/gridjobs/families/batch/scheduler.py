@@ -146,6 +146,10 @@ class Scheduler(ABC, Generic[S, R, Q]):
         name = ref.get("out").replace("{id}", ref.id).replace("{index}", index)
         return [path_in(ref, name)], False
 
+    def job_of_log(self, file_name: str) -> str:
+        """Return the id in a name that an earlier release gave to logs without listing them, and else nothing."""
+        return ""
+
     async def connect(self) -> None:
         """Learn what `scan_seconds` depends on."""
 
