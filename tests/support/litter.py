@@ -42,7 +42,8 @@ async def leave_and_clean(cluster, scratch: Path, shared: Path, array=(3, 7)):
             os.utime(path, (moment, moment))
         # The scheduler's own record of their ends cannot be made older.
         then, session = time.time(), client_of(cluster).session
-        assert not (await sweep.plan(session, timedelta(days=1))).sizes
+        plan = await sweep.plan(session, timedelta(days=1))
+        assert not plan.sizes, plan.sizes
         await asyncio.sleep(then + 4 - time.time())
         await sweep.carry_out(await sweep.plan(session, timedelta(seconds=1)))
         assert [path.name for path in scratch.glob("g1*")] == [token_of(keys["held"])]

@@ -16,6 +16,7 @@ from gridjobs.cleaning.places import SHA256, TOKEN, Item, Kind, Places, name_on
 from gridjobs.client import use_notes
 from gridjobs.client.use_notes import Use
 from gridjobs.families.batch import marks
+from gridjobs.families.batch.notes import folder_name
 from gridjobs.history import cache
 from gridjobs.launch.seal import KEPT_DAYS
 from gridjobs.shipping import store
@@ -71,12 +72,13 @@ def _items_in(listing: Listing, places: Places, notes: Iterable[Use]) -> list[It
     ]
 
 
-async def _marked(places: Places, listing: Listing, since: float) -> set[str]:
-    """Return the tokens of jobs that have left a mark of late. One that was killed may not be in the history yet."""
+async def _add_marked(listed: jobs.Jobs, places: Places, listing: Listing, since: float) -> None:
+    """A job that has left a mark of late is active too. One that was killed may not be in the history yet."""
     fresh = await places.disk.touched(listing.paths[places.marks], since)
     ids = {mark.job_id for path in fresh if (mark := marks.parse(posixpath.basename(path)))}
     claimants = (path.split("/")[-2:] for path in listing.paths[places.claimants])
-    return {token for token, name in claimants if name.rpartition(".")[0] in ids}
+    listed.active.update(token for token, name in claimants if name.rpartition(".")[0] in ids)
+    listed.places.update(folder_name(places.disk.session.backend.settings.backend_name, job_id) for job_id in ids)
 
 
 async def _in_the_cache(places: Places, entries: list[str]) -> set[str]:
@@ -91,7 +93,7 @@ async def take(places: Places, since: float) -> Survey:
     shelves = [*(rack.shelf for rack in racks), places.log_lists, places.loose_files, places.marks, places.claimants]
     listing = await disk.listing(list(dict.fromkeys([*shelves, *places.claims, *places.uses])))
     notes = notes_in(listing, places)
-    listed.active.update(await _marked(places, listing, since))
+    await _add_marked(listed, places, listing, since)
     log_uses, log_lists = await logs.find(places, listing)
     items = [*_items_in(listing, places, notes.values()), *log_uses]
     built = frozenset(item.name for item in items if item.path == places.in_store(store.environment_name(item.name)))
