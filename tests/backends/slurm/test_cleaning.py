@@ -2,12 +2,13 @@
 
 import asyncio
 import os
+import re
 import shutil
 from datetime import timedelta
 
 import pytest
 
-from gridjobs import JobSpec
+from gridjobs import GridError, JobSpec
 from gridjobs.cleaning import sweep
 from gridjobs.client.targets import client_of
 from gridjobs.launch import seal
@@ -54,3 +55,18 @@ async def test_a_log_that_no_job_has_listed_is_known_by_the_history(routes, monk
         assert (again.handle.id, again.result, "any result is missing" in again.warning) == (ours.id, None, True)
 
     await routes.each(scenario, ["24-commands-root"])
+
+
+async def test_the_clusters_that_jobs_have_named_are_listed_too(routes):
+    async def scenario(cluster, route):
+        name = re.search(r"ClusterName += (\S+)", await route.run("scontrol", "show", "config"))[1]
+        handle = await cluster.submit(JobSpec(command="true", options={"slurm": {"hold": True, "clusters": name}}))
+        session = client_of(cluster).session
+        assert await session.backend.other_clusters() == [name]
+        assert handle.id in [job.handle.id for job in await cluster.jobs(cluster=name)]
+        await cluster.cancel(handle)
+        (route.workdir / ".gridjobs/named-clusters1/gone").mkdir()
+        with pytest.raises(GridError, match="cluster gone is gone"):
+            await sweep.plan(session, timedelta(days=1))
+
+    await routes.each(scenario, ["24-commands-root"], retry_for=0)
