@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gridjobs.cli import capacity, doctor, existing, many, profiles, starting, usage
+from gridjobs.cli import capacity, clean, doctor, existing, many, profiles, starting, usage
 from gridjobs.cli.exits import INTERRUPTED, OUR_ERROR, until_signalled
 from gridjobs.cli.terminal import Terminal
 from gridjobs.model.errors import GridError
@@ -33,6 +33,7 @@ _COMMANDS: dict[str, Command] = {
     "render": starting.render,
     "place": starting.place,
     "doctor": doctor.doctor,
+    "clean": clean.clean,
 }
 _CLUSTER_COMMANDS: dict[str, Command] = {
     "add": profiles.add,

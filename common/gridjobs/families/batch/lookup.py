@@ -7,6 +7,7 @@ import contextlib
 import functools
 import posixpath
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -28,6 +29,8 @@ from gridjobs.transport.hosts import Host
 # A shorter script travels in one piece.
 _CUTTABLE_BYTES = 16 * 1024
 _CLUSTER = re.compile(r"\w[\w.-]*", re.ASCII)
+# The clusters that the site has chosen for jobs, and those that the user has.
+_ROUTED, _NAMED = "clusters1", "named-clusters1"
 
 
 class Lookup:
@@ -52,16 +55,22 @@ class Lookup:
     def _keys_on(self, cluster: str) -> Keys:
         return self._keys.get(cluster) or Keys(self._scheduler, self._accounting, cluster)
 
-    async def _routes_folder(self) -> str:
-        return posixpath.join(posixpath.dirname(await self._preparer.marks_folder()), "clusters1")
+    async def _routes_folder(self, name: str = _ROUTED) -> str:
+        return posixpath.join(posixpath.dirname(await self._preparer.marks_folder()), name)
 
     async def went_to(self, cluster: str, request: Request) -> None:
         """Note a job's cluster. Where the site chose it, other processes have no other way to know it at once."""
         if cluster not in self._keys:
             self._keys[cluster] = self._keys_on(cluster)
-            if self._host and not request.clusters:
+            if self._host:
                 with contextlib.suppress(GridError):
-                    await self._host.mkdir(posixpath.join(await self._routes_folder(), cluster))
+                    folder = await self._routes_folder(_NAMED if request.clusters else _ROUTED)
+                    await self._host.mkdir(posixpath.join(folder, cluster))
+
+    async def other_clusters(self) -> list[str]:
+        host, folders = self._host, [await self._routes_folder(name) for name in (_ROUTED, _NAMED)]
+        names = {name for folder in folders for name in await host.names(folder)} if host else set()
+        return sorted(filter(_CLUSTER.fullmatch, names))
 
     async def _routed_to(self) -> list[str]:
         with contextlib.suppress(Rejected):
@@ -114,6 +123,9 @@ class Lookup:
                 return replace(found, sealed=True)
             folder = KeyFolder(self._host, await self._preparer.marks_folder(), job.token)
             found = replace(found, sealed=await folder.exists() or (False if self._preparer.makes_folders else None))
+            if not found.sealed and await self._has_left_nothing(job, record, found.ref):
+                # It is then missed aloud. Read as a job without the seal, it would seem to have had no result.
+                found = replace(found, sealed=True)
             in_doubt = size > _CUTTABLE_BYTES or job.token in self.unanswered or len(records[job.token]) > 1
             if not in_doubt or await folder.owner() == record.job_id:
                 return found
@@ -124,6 +136,20 @@ class Lookup:
                 await folder.note_cut(record.job_id)
                 await self.dismiss(found.ref)
         return None
+
+    async def _has_left_nothing(self, job: Submission, record: Record, ref: JobRef) -> bool:
+        """Say whether a job is so old that its closing line has been cleared away, and its log is gone too."""
+        if self._host is None or not (record.is_over and 0 < record.ended < time.time() - seal.KEPT_DAYS * 86400):
+            return False
+
+        async def record_of(*_: object) -> Record:
+            return record
+
+        ref = replace(ref, indices=job.spec.array.indices if job.spec.array else ())
+        with contextlib.suppress(Rejected):
+            paths, _ = await self._scheduler.output_files(self._host, record_of, ref, next(iter(ref.indices), None))
+            return bool(paths) and await self._host.read(paths[0], 0, 1) is None
+        return False
 
     async def _cluster_of(self, record: Record, asked: str) -> str:
         if asked:
