@@ -1,1 +1,1 @@
-"""Cluster jobs as Airflow tasks. See docs/airflow.md."""
+"""Cluster jobs as Airflow tasks. See docs/guides/airflow.md."""

@@ -1,1 +1,1 @@
-"""`make bench` and `make soak`. docs/performance.md describes the method."""
+"""`make bench` and `make soak`. docs/reference/performance.md describes the method."""

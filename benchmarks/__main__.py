@@ -51,7 +51,7 @@ def main(names: list[str]) -> int:
             verdict = {True: "met", False: "**missed**", None: ""}[row.met]
             print(f"| {row.measure} | {row.ours} | {row.against} | {row.target} | {verdict} |", flush=True)
     if not names:
-        chart.draw(rows, ROOT / "docs" / "performance.png")
+        chart.draw(rows, ROOT / "docs" / "reference" / "performance.png")
     return any(row.met is False for row in rows)
 
 

@@ -1,4 +1,4 @@
-"""The one chart of docs/performance.md."""
+"""The one chart of docs/reference/performance.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Two jobs on DeepSquare. It needs a connection called `deepsquare`; see docs/deepsquare.md."""
+"""Two jobs on DeepSquare. It needs a connection called `deepsquare`; see docs/clusters/deepsquare.md."""
 
 from airflow.providers.common.compat.sdk import DAG, task
 

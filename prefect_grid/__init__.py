@@ -1,4 +1,4 @@
-"""gridjobs for Prefect: tasks, a task runner, blocks, and the worker type `grid`. See docs/prefect.md."""
+"""gridjobs for Prefect: tasks, a task runner, blocks, and the worker type `grid`. See docs/guides/prefect.md."""
 
 from typing import TYPE_CHECKING, Any
 

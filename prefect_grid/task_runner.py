@@ -37,7 +37,7 @@ def _on_the_node(value: object) -> object:
 
 
 class GridTaskRunner(ThreadPoolTaskRunner[Any]):
-    """Runs each task that is submitted or mapped as a job, or with `pack` as a part of one. See docs/packs.md.
+    """Runs each task that is submitted or mapped as a job, or with `pack` as a part of one. See docs/guides/packs.md.
 
     Prefect's engine stays in the flow's process, and so do states, retries and caching. `python` is the interpreter
     on the node. `keywords` are fields of the spec, and options of `gridjobs.run`.

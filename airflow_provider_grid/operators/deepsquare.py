@@ -28,7 +28,7 @@ _OPTIONS = tuple(Options.model_fields)
 class DeepSquareJobOperator(GridJobOperator):
     """`GridJobOperator` for a DeepSquare `conn_id`, with that backend's options as arguments.
 
-    `job_file` names a job document beside the DAG. docs/deepsquare.md describes the rest.
+    `job_file` names a job document beside the DAG. docs/clusters/deepsquare.md describes the rest.
     """
 
     backend = "deepsquare"

@@ -35,7 +35,7 @@ def _plain(value: Any) -> Any:
 class GoogleBatchJobOperator(GridJobOperator):
     """`GridJobOperator` for Google Batch, which also takes the arguments of `CloudBatchSubmitJobOperator`.
 
-    Give either `conn_id`, or `project_id` and `region`. docs/google-batch.md describes the rest.
+    Give either `conn_id`, or `project_id` and `region`. docs/clusters/google-batch.md describes the rest.
     """
 
     backend = "google_batch"

@@ -1,1 +1,1 @@
-"""Keyed jobs on real Slurm while everything around them breaks. docs/performance.md describes the method."""
+"""Keyed jobs on real Slurm while everything around them breaks. docs/reference/performance.md describes the method."""

@@ -1,4 +1,4 @@
-"""docs/airflow.md, and a user's own test of a whole DAG."""
+"""docs/guides/airflow.md, and a user's own test of a whole DAG."""
 
 import os
 import subprocess
@@ -27,7 +27,7 @@ def test_the_whole_dag(fake_cluster):
 
 
 def test_the_examples_run(fake_cluster):
-    names = run_examples("docs/airflow.md")
+    names = run_examples("docs/guides/airflow.md")
     names["test_training"](fake_cluster)
     assert names["running"] == []
     fake_cluster.play(result={"value": "scored"})

@@ -248,6 +248,6 @@ def test_run_outlasts_a_reader_that_leaves(start):
 @pytest.mark.parametrize(("number", "lines"), [(0, ["hello", "later"]), (2, ["2.25", "[1, 8, 27]"])])
 def test_the_manuals_examples(number, lines):
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    script = blocks("docs/cli.md", "sh")[number]
+    script = blocks("docs/reference/cli.md", "sh")[number]
     ran = subprocess.run(["sh", "-ec", script], env={**os.environ, "PATH": path}, capture_output=True, text=True)
     assert (ran.returncode, ran.stdout.splitlines()) == (0, lines), ran.stderr

@@ -181,7 +181,7 @@ def test_the_only_new_variables_are_those_of_the_manual(run):
         return {line.partition("=")[0] for line in run(text)[0].decode().splitlines() if "=" in line[:20]}
 
     added = names(script(SHARED, script="#!/bin/sh\nenv", outputs=["x"])) - names("bash -c env") - {"_"}
-    manual = (ROOT / "docs" / "jobs.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "spec.md").read_text()
     assert added
     assert [name for name in added if f"`{name}`" not in manual] == []
 

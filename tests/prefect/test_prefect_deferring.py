@@ -78,6 +78,6 @@ def test_the_manuals_way_to_cancel_the_job_of_a_run_that_has_no_grid_worker(run,
         make_pass(run, lambda: run_job_deferred(JobSpec(command=here.held), on=here.url))
     run.cancel()
     assert here.states() == ["running"]
-    position = ["def clean_up" in text for text in blocks("docs/prefect.md")].index(True)
-    run_examples("docs/prefect.md", only=[position], cancel_flow_jobs=cancel_flow_jobs)["clean_up"](run.id)
+    position = ["def clean_up" in text for text in blocks("docs/guides/prefect.md")].index(True)
+    run_examples("docs/guides/prefect.md", only=[position], cancel_flow_jobs=cancel_flow_jobs)["clean_up"](run.id)
     here.until("cancelled")

@@ -25,7 +25,7 @@ EXAMPLES = ROOT / "example_flows"
 def test_the_manuals_examples(server, site, here, monkeypatch):
     monkeypatch.setenv("GRIDJOBS_LOCAL_STATE", str(here.folder / "state"))
     replace = {'url="slurm+ssh://me@login.example.org", scratch="/scratch/me"': "url=lab.url, **lab.settings"}
-    names = run_examples("docs/prefect.md", replace=replace, lab=site.slurm)
+    names = run_examples("docs/guides/prefect.md", replace=replace, lab=site.slurm)
     assert names["overnight"]().state == "succeeded"
     with FakeCluster().everywhere() as fake:
         names["test_count"](fake)
@@ -71,7 +71,7 @@ def test_the_example_with_files(server, here):
 def test_the_manuals_deployment_runs_on_slurm(site, here):
     server, lab = site.server, site.slurm
     server.save(SlurmCluster(url=lab.url, **lab.settings), "manual")
-    (text,) = blocks("docs/prefect.md", "yaml")
+    (text,) = blocks("docs/guides/prefect.md", "yaml")
     for old, new in {
         "/home/me/flows/venv": sys.prefix,
         "/home/me/flows": str(here.folder),

@@ -193,7 +193,7 @@ def test_prefects_cache_spares_the_job(here, tmp_path):
 
 
 def test_the_manuals_examples(here):
-    assert run_examples("docs/packs.md", {'"local://"': repr(here.url)}, only=[1, 2])["fit"].retries == 1
+    assert run_examples("docs/guides/packs.md", {'"local://"': repr(here.url)}, only=[1, 2])["fit"].retries == 1
 
 
 def test_the_runner_refuses_what_it_cannot_do():

@@ -232,7 +232,7 @@ class Cluster:
         await self._client.act(handle, lambda ref: self._client.session.backend.panic(ref, reason))
 
     async def jobs(self, /, *, limit: int | None = 100, offset: int = 0, total: bool = False, **filters: Any) -> Page:
-        """List the jobs that the cluster holds now, newest first. docs/python.md has the filters."""
+        """List the jobs that the cluster holds now, newest first. docs/reference/python.md has the filters."""
         return await self._listing("jobs", limit, offset, total or self._client.backend.lists_at_once, filters)
 
     async def history(

@@ -1,1 +1,1 @@
-"""One task's jobs, across replicas and attempts, for every engine. docs/architecture.md shows the loop."""
+"""One task's jobs, across replicas and attempts, for every engine. docs/reference/architecture.md shows the loop."""

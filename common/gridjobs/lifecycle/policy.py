@@ -31,7 +31,7 @@ MAX_SLOTS = 1024
 
 
 class Resubmit(Checked):
-    """Run a failed job again, changed to suit why it failed. See docs/recovery.md."""
+    """Run a failed job again, changed to suit why it failed. See docs/guides/recovery.md."""
 
     error_title: ClassVar[str] = "Invalid resubmit"
 
@@ -50,7 +50,7 @@ class Resubmit(Checked):
 
 
 class Checkpoint(Checked):
-    """Let work that is longer than its time limit save itself and go on in a new job. See docs/recovery.md."""
+    """Let work that is longer than its time limit save itself and go on in a new job. See docs/guides/recovery.md."""
 
     error_title: ClassVar[str] = "Invalid checkpoint"
 
@@ -64,7 +64,7 @@ class Checkpoint(Checked):
 
 
 class Pack(Checked):
-    """Run `size` elements of an array in each job, `slots` at a time. See docs/packs.md."""
+    """Run `size` elements of an array in each job, `slots` at a time. See docs/guides/packs.md."""
 
     error_title: ClassVar[str] = "Invalid pack"
 
@@ -81,7 +81,7 @@ def _paths(value: object) -> object:
 
 
 class Cache(Checked):
-    """Do not do again what has succeeded before. See docs/cache.md."""
+    """Do not do again what has succeeded before. See docs/guides/cache.md."""
 
     error_title: ClassVar[str] = "Invalid cache"
 
@@ -97,7 +97,7 @@ class Cache(Checked):
 
 
 class RightSize(Checked):
-    """Ask for the memory and time that jobs of this name have needed. See docs/right-size.md."""
+    """Ask for the memory and time that jobs of this name have needed. See docs/guides/right-size.md."""
 
     error_title: ClassVar[str] = "Invalid right_size"
 

@@ -112,7 +112,7 @@ Files = Annotated[dict[str, str], BeforeValidator(_as_files)]
 
 
 class JobSpec(Checked):
-    """A job. Each field is described in docs/jobs.md; `None` leaves a field at its default."""
+    """A job. Each field is described in docs/reference/spec.md; `None` leaves a field at its default."""
 
     error_title: ClassVar[str] = "Invalid job spec"
 

@@ -230,5 +230,5 @@ def test_the_examples_in_the_manual(monkeypatch):
         sites = (huawei, octopus, openi, sugon)
         examples = {type(site): gridjobs.backend.registry.model_for(site.url).example_url for site in sites}
         replace = {examples[type(site)]: f"{site.url}?poll_interval=0.05" for site in sites}
-        run_examples("docs/ai-clusters.md", {**replace, "python train.py": "true", "0123abcd": "project1"})
+        run_examples("docs/clusters/ai-clusters.md", {**replace, "python train.py": "true", "0123abcd": "project1"})
         assert [[job.phase for job in site.jobs.values()] for site in sites] == [["succeeded"]] * 4

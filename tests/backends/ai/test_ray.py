@@ -137,4 +137,4 @@ async def test_a_faulty_network_gives_no_duplicate_and_no_wrong_verdict(ray, bri
 def test_the_example_in_the_manual(ray, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", ray.token)
     replace = {"ray+http://head.example.org:8265": f"{ray.url}?poll_interval=0.2", "python train.py": "true"}
-    assert run_examples("docs/ray.md", replace)["outcome"].state is JobState.SUCCEEDED
+    assert run_examples("docs/clusters/ray.md", replace)["outcome"].state is JobState.SUCCEEDED

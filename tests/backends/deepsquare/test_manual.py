@@ -13,7 +13,7 @@ def test_the_examples(network, customer, monkeypatch):
         "https://sbatch.example.org": network.sbatch.url,
         "https://logs.example.org": network.logger.url,
     }
-    names = run_examples("docs/deepsquare.md", replace)
+    names = run_examples("docs/clusters/deepsquare.md", replace)
     names["cluster"].close()
     assert (names["outcome"].result, names["offer"].minutes) == (42, 18)
     assert (customer.jobs[1].status, customer.jobs[1].cost.maxCost) == (CANCELLED, 1255 * CREDIT // 10)

@@ -153,5 +153,7 @@ async def test_much_output_comes_once_and_in_order(cluster):
 
 def test_the_manuals_example_runs(lab, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", lab.settings["kubeconfig"])
-    names = run_examples("docs/kubernetes.md", {"my-context/my-namespace": "a%3Ab%2Fc/jobs", "python:3.13-slim": IMAGE})
+    names = run_examples(
+        "docs/clusters/kubernetes.md", {"my-context/my-namespace": "a%3Ab%2Fc/jobs", "python:3.13-slim": IMAGE}
+    )
     assert names["outcome"].result == [1, 4, 9]

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/local.md: `python -m tests.backends.local.measure`."""
+"""Prints the figures of docs/clusters/local.md: `python -m tests.backends.local.measure`."""
 
 import contextlib
 import tempfile

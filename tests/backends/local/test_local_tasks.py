@@ -82,4 +82,4 @@ def test_a_work_folder_is_pruned_after_its_last_job(local):
 
 
 def test_the_manuals_examples(local):
-    assert run_examples("docs/local.md")["outcome"].result == [0, 1, 4, 9]
+    assert run_examples("docs/clusters/local.md")["outcome"].result == [0, 1, 4, 9]

@@ -96,5 +96,7 @@ async def test_placement_passes_over_a_cluster_that_is_too_small(lab, cluster, t
 def test_the_manuals_examples_run(lab, scratch):
     page, url = {"gridengine": ("grid-engine", "login"), "htcondor": ("htcondor", "submit")}[lab.name]
     here = f'"{lab.url}", scratch="{scratch}", **{lab.settings}'
-    names = run_examples(f"docs/{page}.md", {f'"{lab.name}+ssh://me@{url}.example.org", scratch="/scratch/me"': here})
+    names = run_examples(
+        f"docs/clusters/{page}.md", {f'"{lab.name}+ssh://me@{url}.example.org", scratch="/scratch/me"': here}
+    )
     assert names["outcome"].result == [1, 4, 9]

@@ -15,7 +15,7 @@ def test_the_examples_run(routes, tmp_path, capsys):
         "~/.slurm-token": str(tmp_path / "token"),
         "nvidia-smi": "false",
     }
-    names = run_examples("docs/slurm.md", replace)
+    names = run_examples("docs/clusters/slurm.md", replace)
     assert {"rank 0", "rank 1"} <= set(capsys.readouterr().out.splitlines())
     assert (names["status"].state, names["outcome"].state) == (JobState.SUCCEEDED, JobState.SUCCEEDED)
     assert ("main", "fake") in names["free_gpus"]

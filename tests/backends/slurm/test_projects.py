@@ -1,4 +1,4 @@
-"""docs/projects.md on real Slurm. The nodes have Python 3.13, no pip, no network, and no sight of the project."""
+"""docs/guides/projects.md on real Slurm. The nodes have Python 3.13, no pip, no network and no sight of the project."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ def test_the_guide(routes, monkeypatch):
     with example_project() as project:
         monkeypatch.chdir(project)
         monkeypatch.syspath_prepend(project)
-        words = shlex.split(blocks("docs/projects.md", "sh")[0].replace(URL, route.url))
+        words = shlex.split(blocks("docs/guides/projects.md", "sh")[0].replace(URL, route.url))
         given = (
             f"--set={name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in settings.items()
         )
@@ -34,7 +34,7 @@ def test_the_guide(routes, monkeypatch):
 
         write(project, {"data/liver.reads": "gattaca", "data/lung.reads": "cattag"})
         replace = {f'"{URL}", scratch="/scratch/me"': "url, **settings"}
-        names = run_examples("docs/projects.md", replace, url=route.url, settings=settings)
+        names = run_examples("docs/guides/projects.md", replace, url=route.url, settings=settings)
         assert names["deep"][1] == pytest.approx(names["accuracy"](names["Config"](6)), abs=0.02)
         assert names["shallow"].result() < 0.7
         assert [(project / f"results/{name}.calls").read_text() for name in ("liver", "lung")] == ["GATTACA", "CATTAG"]

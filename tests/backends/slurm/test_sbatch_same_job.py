@@ -248,7 +248,7 @@ async def test_over_rest_the_job_gets_the_variables_that_sbatch_sets(lab, header
 def test_the_manual(slurm):
     with sshd(slurm) as server:
         url = f"{server.url('labuser')}?{urlencode(server.settings | {'poll_interval': 0.2})}"
-        for page in ("docs/ssh.md", "docs/sbatch.md"):
+        for page in ("docs/clusters/ssh.md", "docs/clusters/sbatch.md"):
             outcome = run_examples(page, replace={"slurm+ssh://me@login.example.org": url})["outcome"]
         assert (server.home("labuser") / f"slurm-{outcome.handle.id}.out").read_text() == "sample-7 on 4 CPUs\n"
     shown = slurm.run("scontrol", "show", "job", outcome.handle.id)

@@ -10,6 +10,6 @@ def test_the_manuals_examples(server, tmp_path):
         "tes+https://funnel.example.org": f"{server.url}?poll_interval=0.05",
         "s3://my-bucket": f"file://{tmp_path}",
     }
-    names = run_examples("docs/tes.md", ours, only=[0, 1])
+    names = run_examples("docs/clusters/tes.md", ours, only=[0, 1])
     assert (names["outcome"].result, (tmp_path / "sorted.txt").read_text()) == (2, "a\nb\n")
     assert [task.state for task in server.tasks.values()] == ["COMPLETE"] * 2

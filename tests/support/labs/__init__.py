@@ -75,7 +75,7 @@ class KubernetesLab(Lab):
     def prepare(self):
         self.port = int((self.folder / "run/port").read_text())
         self.kubectl("create", "namespace", "jobs")
-        self.kubectl("apply", "-f", "-", input=blocks("docs/kubernetes.md", "yaml")[0])
+        self.kubectl("apply", "-f", "-", input=blocks("docs/clusters/kubernetes.md", "yaml")[0])
         self.token = self.kubectl("create", "token", "gridjobs", "--duration=24h").strip()
         eventually(lambda: len(self.get("serviceaccounts")) == 2, every=0.5)
         self.settings = {"kubeconfig": self.kubeconfig(), "defaults": {"image": IMAGE}}

@@ -183,7 +183,7 @@ def test_the_manual_on_slurm_over_sftp(slurm, tmp_path, monkeypatch):
     monkeypatch.chdir(fill(tmp_path, {"samples.csv": b"b\na\n", "reference/genome.fa": b">1\n"}))
     with sshd(slurm) as server:
         url = f"{server.url('labuser')}?{urlencode(server.settings | {'poll_interval': 0.2})}"
-        run_examples("docs/files.md", replace={"slurm+ssh://me@login.example.org": url, "/scratch/me": "runs"})
+        run_examples("docs/guides/files.md", replace={"slurm+ssh://me@login.example.org": url, "/scratch/me": "runs"})
         assert contents(*server.home("labuser").glob("runs/*/reference")) == {"genome.fa": b">1\n"}
         assert server.count("subsystem 'sftp'")
     assert contents(tmp_path / "results") == {"sorted.csv": b"a\nb\n"}

@@ -83,7 +83,7 @@ def _as_uses(value: object) -> dict[str, str]:
 
 
 class Options(Checked):
-    """docs/deepsquare.md describes each."""
+    """docs/clusters/deepsquare.md describes each."""
 
     error_title: ClassVar[str] = "Invalid DeepSquare options"
 

@@ -35,7 +35,7 @@ def _read(kind: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Options(Checked):
-    """Each is described in docs/google-batch.md."""
+    """Each is described in docs/clusters/google-batch.md."""
 
     error_title: ClassVar[str] = "Invalid google_batch options"
 

@@ -89,7 +89,7 @@ def _as_task(value: object) -> object:
 
 
 class Options(Checked):
-    """Each is described in docs/tes.md."""
+    """Each is described in docs/clusters/tes.md."""
 
     error_title: ClassVar[str] = "Invalid tes options"
 

@@ -1,1 +1,1 @@
-"""What every batch system needs. Each supplies a `scheduler.Scheduler`; docs/architecture.md says how."""
+"""What every batch system needs. Each supplies a `scheduler.Scheduler`; docs/reference/architecture.md says how."""
