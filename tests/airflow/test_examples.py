@@ -26,8 +26,10 @@ def test_an_example_parses_and_is_stored_the_same_each_time(path):
 def test_the_demo_prints_its_result():
     done = subprocess.run([sys.executable, ROOT / "example_dags" / "run_demo.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("There are 664,579 primes below ten million; the largest is 9,999,991.\n")
-    assert len(done.stdout.splitlines()) == 6
+    _, _, shallow, deep, verdict = done.stdout.splitlines()
+    assert float(shallow.removeprefix("  accuracy(Config(depth=1)) = ")) < 0.7
+    assert float(deep.removeprefix("  accuracy(Config(depth=6)) = ")) > 0.85
+    assert verdict == "The best depth is 6."
     assert not done.stderr
 
 
