@@ -1,4 +1,4 @@
-"""The tasks. docs/guides/prefect.md describes them."""
+"""The tasks. docs/reference/prefect.md describes them."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class GridJobOperator(JobDescription):
-    """Runs a job, and returns its outcome as a dict. docs/guides/airflow.md describes the arguments.
+    """Runs a job, and returns its outcome as a dict. docs/reference/airflow.md describes the arguments.
 
     A subclass for one system sets `backend`, and may override `targets`, `build_spec` and `task_value`.
     """

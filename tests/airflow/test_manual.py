@@ -28,7 +28,7 @@ def test_the_whole_dag(fake_cluster):
 
 def test_the_examples_run(fake_cluster):
     names = run_examples("docs/guides/airflow.md")
-    names["test_training"](fake_cluster)
+    run_examples("docs/guides/testing.md")["test_training"](fake_cluster)
     assert names["running"] == []
     fake_cluster.play(result={"value": "scored"})
     assert names["functions"].get_task("sweep").execute({"ds": "2030-01-02"}) == ["scored"] * 3

@@ -245,7 +245,7 @@ def test_run_outlasts_a_reader_that_leaves(start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "lines"), [(0, ["hello", "later"]), (2, ["2.25", "[1, 8, 27]"])])
+@pytest.mark.parametrize(("number", "lines"), [(0, ["hello", "later"]), (1, ["2.25", "[1, 8, 27]"])])
 def test_the_manuals_examples(number, lines):
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     script = blocks("docs/reference/cli.md", "sh")[number]

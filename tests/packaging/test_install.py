@@ -1,4 +1,4 @@
-"""A user's own DAG, in an environment of its own outside the checkout."""
+"""The tutorial and a user's own DAG, each in an environment of its own outside the checkout."""
 
 import os
 import shutil
@@ -8,10 +8,12 @@ import zipfile
 
 import pytest
 
+from tests.support import tutorial
 from tests.support.common import ROOT, cannot_start
 
 pytestmark = pytest.mark.slow
 UV = ROOT / ".venvs" / "uv" / "bin" / "uv"
+PINS = ROOT / "requirements" / "main.txt"
 DAG = """
 from airflow.sdk import DAG, task
 from common.greetings import GREETING
@@ -72,16 +74,29 @@ def test_the_wheel_holds_three_typed_packages_and_the_licence(wheel):
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_a_users_dag_runs_beside_their_own_common_package(way, folder, source, wheel):
-    venv, home = folder / "venv", folder / "airflow"
-    if not venv.exists():
-        run(UV, "venv", "--python", sys.executable, venv)
-    origin = wheel.as_uri() if way == "wheel" else f"git+{source.as_uri()}"
-    pins = ["--offline", "--constraint", ROOT / "requirements" / "main.txt", "--reinstall-package", "gridjobs"]
-    run(UV, "pip", "install", "--python", venv, *pins, f"gridjobs[airflow] @ {origin}", cwd=folder)
+def test_the_tutorial_from_the_wheel_up_to_airflow(wheel, tmp_path):
+    """Its steps on real Slurm and under Prefect are among Prefect's tests."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "PYTHONPATH"))}
+    replace = {
+        "SOURCE=$PWD": f"SOURCE={wheel}",
+        "~/gridjobs-tutorial": f"{tmp_path}/tutorial",
+        "python3 -m venv": f"{UV} venv --python {sys.executable}",
+        "pip install": f"{UV} pip install --offline --constraint {PINS}",
+        tutorial.CLUSTER: "local:// --set scratch=$PWD/scratch",
+    }
+    printed = tutorial.follow([1, 2, 3, 4, 5], tmp_path, env, replace)
+    assert "hello" in printed[2].splitlines()
+    assert [tutorial.ANSWER in printed[step] for step in (3, 4, 5)] == [True] * 3
+    assert not list(tmp_path.glob("tutorial/.venv/lib/*/site-packages/numpy"))
 
-    (home / "dags" / "common").mkdir(parents=True, exist_ok=True)
+
+def test_a_users_dag_runs_beside_their_own_common_package(folder, source):
+    venv, home = folder / "venv", folder / "airflow"
+    run(UV, "venv", "--python", sys.executable, venv)
+    package = f"gridjobs[airflow] @ git+{source.as_uri()}"
+    run(UV, "pip", "install", "--python", venv, "--offline", "--constraint", PINS, package, cwd=folder)
+
+    (home / "dags" / "common").mkdir(parents=True)
     (home / "dags" / "common" / "__init__.py").touch()
     (home / "dags" / "common" / "greetings.py").write_text("GREETING = 4242\n")
     (home / "dags" / "mine.py").write_text(DAG)
@@ -92,7 +107,6 @@ def test_a_users_dag_runs_beside_their_own_common_package(way, folder, source, w
         "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
         "DO_NOT_TRACK": "1",
     }
-    if not (home / "airflow.db").exists():
-        run(venv / "bin" / "airflow", "db", "migrate", env=env, cwd=folder)
+    run(venv / "bin" / "airflow", "db", "migrate", env=env, cwd=folder)
     assert f"RESULT 4242 FROM {venv}" in run(venv / "bin" / "python", home / "dags" / "mine.py", env=env, cwd=folder)
     assert "grid" in run(venv / "bin" / "gridjobs", "--help", env=env, cwd=folder)

@@ -2,20 +2,22 @@
 
 import asyncio
 import runpy
+import shlex
 import shutil
 import sys
+import tempfile
 
 import pytest
 from prefect import flow
 
-import gridjobs
 from gridjobs.testing.fake import FakeCluster
 from prefect_grid import SlurmCluster, grid_task
 from tests.prefect.helpers import SLURM, side_by_side, variables
+from tests.support import tutorial
 from tests.support.common import ROOT
 from tests.support.docs import blocks, run_examples
 from tests.support.prefect import PATIENCE, FlowRun
-from tests.support.projects import OFFLINE
+from tests.support.projects import OFFLINE, as_flags
 from tests.support.sshd import sshd
 
 EXAMPLES = ROOT / "example_flows"
@@ -28,14 +30,21 @@ def test_the_manuals_examples(server, site, here, monkeypatch):
     names = run_examples("docs/guides/prefect.md", replace=replace, lab=site.slurm)
     assert names["overnight"]().state == "succeeded"
     with FakeCluster().everywhere() as fake:
-        names["test_count"](fake)
+        fake.play(result=7)
+        assert names["count"](on="grid-slurm/hpc") == 7
 
 
 @pytest.mark.slow
-def test_a_project_on_nodes_that_have_neither_its_packages_nor_a_network(server, site):
-    with sshd(site.slurm) as login:
-        hpc = gridjobs.connect(login.url(), **login.settings, scratch=f"{site.slurm.workdir}/scratch", defaults=OFFLINE)
-        assert runpy.run_path(str(EXAMPLES / "project.py"))["project"].with_options(validate_parameters=False)(hpc) == 6
+def test_the_tutorial_on_nodes_that_have_neither_its_packages_nor_a_network(server, site):
+    """Its steps on this machine and under Airflow are among the tests of packaging."""
+    # No lab can see /var/tmp.
+    with sshd(site.slurm) as login, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        settings = {**login.settings, "scratch": f"{site.slurm.workdir}/scratch", "defaults": OFFLINE}
+        replace = dict.fromkeys(["python main.py local://", "python3 -m venv", ". .venv-prefect", "pip install"], "# ")
+        replace[tutorial.CLUSTER] = shlex.join([login.url(), *as_flags(settings)])
+        printed = tutorial.follow([3, 4, 6], folder, server.env, replace)
+    assert tutorial.ANSWER in printed[4]
+    assert tutorial.ANSWER in printed[6]
 
 
 @pytest.mark.slow
@@ -71,7 +80,7 @@ def test_the_example_with_files(server, here):
 def test_the_manuals_deployment_runs_on_slurm(site, here):
     server, lab = site.server, site.slurm
     server.save(SlurmCluster(url=lab.url, **lab.settings), "manual")
-    (text,) = blocks("docs/guides/prefect.md", "yaml")
+    (text,) = blocks("docs/guides/prefect-worker.md", "yaml")
     for old, new in {
         "/home/me/flows/venv": sys.prefix,
         "/home/me/flows": str(here.folder),

@@ -32,7 +32,6 @@ from prefect_grid.runtime.calls import Call
 from prefect_grid.runtime.scope import Hold
 from tests.prefect.helpers import BOTH
 from tests.support.common import eventually
-from tests.support.docs import run_examples
 from tests.support.prefect import FlowRun
 from tests.support.tes_standin import TesStandIn
 
@@ -392,7 +391,3 @@ def test_two_identical_function_calls_are_two_jobs_also_where_results_persist(fa
         return [draw(), draw()]
 
     assert twice() == [1, 2]
-
-
-def test_the_readme_runs(fake_cluster):
-    assert run_examples("README.md", only=[0, 2])["outcome"].handle.id == "2"

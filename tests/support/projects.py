@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import json
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,12 @@ class Index(LoopbackServer):
 
 # Defaults for a lab's root, under which every job runs with no network at all.
 OFFLINE = {"setup": '[ -n "$OFFLINE" ] || exec env OFFLINE=1 unshare --net bash "$GRID_TMP/start"'}
+
+
+def as_flags(settings):
+    return [
+        f"--set={name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in settings.items()
+    ]
 
 
 @contextlib.contextmanager

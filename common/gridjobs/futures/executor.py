@@ -59,7 +59,7 @@ class _Reporter(Reporter):
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs each call as a job. docs/guides/projects.md describes it.
+    """Runs each call as a job. docs/guides/functions.md describes it.
 
     `python` is the interpreter on the node. `keywords` are fields of the spec, and options of `gridjobs.run`.
     """

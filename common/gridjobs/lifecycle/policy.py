@@ -50,7 +50,7 @@ class Resubmit(Checked):
 
 
 class Checkpoint(Checked):
-    """Let work that is longer than its time limit save itself and go on in a new job. See docs/guides/recovery.md."""
+    """Let work that outlasts its time limit save itself and go on in a new job. See docs/guides/checkpoints.md."""
 
     error_title: ClassVar[str] = "Invalid checkpoint"
 

@@ -229,6 +229,8 @@ def test_the_examples_in_the_manual(monkeypatch):
             monkeypatch.setenv(name, value)
         sites = (huawei, octopus, openi, sugon)
         examples = {type(site): gridjobs.backend.registry.model_for(site.url).example_url for site in sites}
-        replace = {examples[type(site)]: f"{site.url}?poll_interval=0.05" for site in sites}
-        run_examples("docs/clusters/ai-clusters.md", {**replace, "python train.py": "true", "0123abcd": "project1"})
+        program = {"python train.py": "true"}
+        for site, replace in zip(sites, (program | {"0123abcd": "project1"}, program, {}, program), strict=True):
+            url = {examples[type(site)]: f"{site.url}?poll_interval=0.05"}
+            run_examples(f"docs/clusters/{type(site).__name__.lower()}.md", url | replace)
         assert [[job.phase for job in site.jobs.values()] for site in sites] == [["succeeded"]] * 4

@@ -1,7 +1,6 @@
 """docs/guides/projects.md on real Slurm. The nodes have Python 3.13, no pip, no network and no sight of the project."""
 
 import asyncio
-import json
 import shlex
 import subprocess
 import sys
@@ -11,33 +10,21 @@ import pytest
 
 import gridjobs
 from gridjobs import JobSpec
-from tests.support.docs import blocks, run_examples
-from tests.support.projects import OFFLINE, example_project, wheel, write
+from tests.support.docs import blocks
+from tests.support.projects import OFFLINE, as_flags, example_project, wheel, write
 
 pytestmark = pytest.mark.slow
-URL = "slurm+ssh://me@login.example.org"
 
 
-def test_the_guide(routes, monkeypatch):
+def test_the_guide(routes):
     route = routes("24-ssh-root")
     settings = {**route.settings, "scratch": f"{route.workdir}/scratch", "defaults": OFFLINE}
+    (line,) = blocks("docs/guides/projects.md", "sh")
+    program, *words = shlex.split(line.replace("hpc", shlex.join([route.url, *as_flags(settings)])))
     with example_project() as project:
-        monkeypatch.chdir(project)
-        monkeypatch.syspath_prepend(project)
-        words = shlex.split(blocks("docs/guides/projects.md", "sh")[0].replace(URL, route.url))
-        given = (
-            f"--set={name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in settings.items()
-        )
-        words[4:6] = given
-        done = subprocess.run([Path(sys.executable).with_name("gridjobs"), *words[1:]], capture_output=True, text=True)
-        assert done.stdout == "Accuracy 0.9 on Python 3.13\n", done.stderr
-
-        write(project, {"data/liver.reads": "gattaca", "data/lung.reads": "cattag"})
-        replace = {f'"{URL}", scratch="/scratch/me"': "url, **settings"}
-        names = run_examples("docs/guides/projects.md", replace, url=route.url, settings=settings)
-        assert names["deep"][1] == pytest.approx(names["accuracy"](names["Config"](6)), abs=0.02)
-        assert names["shallow"].result() < 0.7
-        assert [(project / f"results/{name}.calls").read_text() for name in ("liver", "lung")] == ["GATTACA", "CATTAG"]
+        command = [Path(sys.executable).with_name(program), *words]
+        done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert done.stdout == "Accuracy 0.9 on Python 3.13\n", done.stderr
     assert len(list(route.workdir.glob("scratch/.gridjobs/store-root/v1/environments/*"))) == 1
 
 

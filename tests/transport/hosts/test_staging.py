@@ -180,10 +180,15 @@ async def test_a_copy_that_is_cut_off_never_looks_whole(server, reach, openssh, 
 
 @pytest.mark.slow
 def test_the_manual_on_slurm_over_sftp(slurm, tmp_path, monkeypatch):
-    monkeypatch.chdir(fill(tmp_path, {"samples.csv": b"b\na\n", "reference/genome.fa": b">1\n"}))
+    reads = {"data/liver.reads": b"gattaca", "data/lung.reads": b"cattag"}
+    monkeypatch.chdir(fill(tmp_path, {"samples.csv": b"b\na\n", "reference/genome.fa": b">1\n", **reads}))
     with sshd(slurm) as server:
         url = f"{server.url('labuser')}?{urlencode(server.settings | {'poll_interval': 0.2})}"
         run_examples("docs/guides/files.md", replace={"slurm+ssh://me@login.example.org": url, "/scratch/me": "runs"})
         assert contents(*server.home("labuser").glob("runs/*/reference")) == {"genome.fa": b">1\n"}
         assert server.count("subsystem 'sftp'")
-    assert contents(tmp_path / "results") == {"sorted.csv": b"a\nb\n"}
+    assert contents(tmp_path / "results") == {
+        "sorted.csv": b"a\nb\n",
+        "liver.calls": b"GATTACA",
+        "lung.calls": b"CATTAG",
+    }
