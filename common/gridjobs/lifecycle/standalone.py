@@ -70,7 +70,7 @@ async def arun(spec: JobSpec, on: Clusters = registry.DEFAULT_PROFILE, **options
     """Run a job to its end and return the outcome; raise `JobFailed` unless it succeeded.
 
     `on` is a profile, a URL or a cluster, or a list or mapping of them. The job is cancelled if this call is.
-    The `options`, such as `key`, `queue_timeout`, `resubmit` and `allow_failures`, are listed in docs/reference/python.md.
+    The `options`, such as `key`, `queue_timeout`, `resubmit` and `allow_failures`, are in docs/reference/python.md.
     """
     checked = RunOptions(**options)
     async with opened(on) as clusters:
