@@ -32,7 +32,6 @@ def main() -> None:
             "AIRFLOW__CORE__DAGS_FOLDER": str(EXAMPLES),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
             "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",
-            "AIRFLOW__GRID__SHORTEST_DEFERRAL": "0",
             "AIRFLOW_CONN_PROJECT": json.dumps({"conn_type": "grid", "extra": {"url": "local://"}}),
             "GRIDJOBS_LOCAL_STATE": f"{home}/jobs",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",

@@ -77,7 +77,7 @@ def test_the_wheel_holds_three_typed_packages_and_the_licence(wheel):
 def test_the_tutorial_from_the_wheel_up_to_airflow(wheel, tmp_path):
     """Its steps on real Slurm and under Prefect are among Prefect's tests."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "PYTHONPATH"))}
-    env |= {"AIRFLOW__GRID__SHORTEST_DEFERRAL": "0", "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname"}
+    env["AIRFLOW__CORE__HOSTNAME_CALLABLE"] = "socket.gethostname"
     replace = {
         "SOURCE=$PWD": f"SOURCE={wheel}",
         "~/gridjobs-tutorial": f"{tmp_path}/tutorial",
