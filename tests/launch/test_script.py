@@ -11,7 +11,7 @@ from gridjobs.launch.closing import read_closing
 from gridjobs.launch.result import MAX_RESULT_BYTES
 from gridjobs.launch.script import Stage, job_script
 from gridjobs.testing.conformance import HOSTILE
-from tests.support.common import eventually
+from tests.support.common import ROOT, eventually
 
 
 def unmarked(text):
@@ -118,3 +118,11 @@ def test_a_job_that_was_told_to_stop_is_not_finished_by_accident(run, ending, co
 def test_the_script_can_be_the_time_limit(run):
     assert run(Stage(kill_after=1), command="sleep 300; true") == ("gridjobs: the job ran past its time limit\n", 124)
     assert run(Stage(kill_after="$((100 + 200))"), command="exit 3") == ("", 3)
+
+
+def test_no_two_parts_of_a_script_define_the_same_function():
+    owners = {}
+    for source in (ROOT / "common").rglob("*.py"):
+        for name in re.findall(r"\b(grid_\w+)\(\) *[{(]", source.read_text()):
+            assert owners.setdefault(name, source) == source, name
+    assert "grid_end" in owners

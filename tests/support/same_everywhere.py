@@ -52,7 +52,7 @@ class SameEverywhere:
             array={0: {"S": "a"}, 4: {"S": "b"}, 5: {"S": "c"}},
             max_parallel=2,
             inputs=[f"{tmp_path}/{{S}}.in"],
-            outputs=[f"{tmp_path}/{{S}}.out"],
+            outputs=[f"{tmp_path}/{{S}}.o*"],
         )
         outcome = await gridjobs.arun(spec, on=cluster, resubmit={"exit_codes": [7], "delay": 0})
         assert (outcome.result, outcome.reason.count("warning")) == ([1, 2, 1], 0)

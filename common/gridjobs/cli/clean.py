@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated
 
-import typer
-
 from gridjobs.cleaning import sweep
 from gridjobs.cleaning.places import Item, Kind
 from gridjobs.cli.clusters import Where
@@ -40,7 +38,7 @@ async def clean(
         plan = await sweep.plan(client_of(cluster).session, age)
         _show(terminal, plan, older_than, as_json=as_json)
         sizes, is_open = plan.sizes, bool(plan.sizes) and not dry_run
-        agreed = is_open and (yes or (sys.stdin.isatty() and typer.confirm("Remove them?", err=True)))
+        agreed = is_open and (yes or terminal.agrees("Remove them?"))
         if agreed:
             sizes = {item: plan.sizes[item] for item in await sweep.carry_out(plan)}
             spared = len(plan.sizes) - len(sizes)
