@@ -45,6 +45,15 @@ def test_add_writes_the_profile_and_runs_doctor(cli):
     assert " of 3 " in cli("capacity").out
 
 
+def test_paths_are_kept_whole_and_an_empty_value_removes_a_setting(cli, tmp_path):
+    def changed(*settings):
+        assert cli("cluster", "add", "box", "local://", *(f"--set={each}" for each in settings)).code == 0
+        return cli("cluster", "show", "box", "--json").json
+
+    assert changed("scratch=here", "defaults.cpus=1", "defaults.name=x")["scratch"] == str(tmp_path / "here")
+    assert changed("scratch=", "defaults.cpus=") == {"url": "local://", "defaults": {"name": "x"}}
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_comments_links_and_permissions_outlive_changes(cli, end):
     real = Path("dotfile")
@@ -100,7 +109,8 @@ def test_a_secret_that_was_typed_into_the_file_is_never_shown(cli):
     FILE.write_text(
         '[clusters.a]\nurl = "slurm+ssh://me:hunter2@a"\n[clusters.b]\nurl = "slurm+ssh://b"\npassword = "hunter2"'
     )
-    for words in ("list", "show a", "show b"):
+    FILE.write_text(FILE.read_text() + '\n[clusters.c]\nurl = "local://"\ndefaults.secrets.A = "hunter2"')
+    for words in ("list", "show a", "show b", "show c"):
         ran = cli("cluster", *words.split())
         assert ran.code
         assert "hunter2" not in ran.out + ran.err

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -74,6 +75,29 @@ async def test_in_a_shared_folder_only_what_the_job_has_written_is_taken(connect
         assert "older than the job: 1, such as stale.bam" in caplog.text
         with pytest.raises(JobFailed, match="written none of the files that match: 3"):
             await gridjobs.arun(job(outputs=["other/*.bam"]), on=cluster)
+
+
+async def test_a_new_mode_or_link_does_not_make_an_old_file_the_jobs(connect, caplog):
+    fill(dict.fromkeys(("work/a.bam", "work/b  é.bam", "work/d.bam/x", "work/c.bam", "work/moved"), "old"))
+    async with connect("workdir") as cluster:
+        more = "mv moved c.bam; ln a.bam twin; chmod -R g+w ./*"
+        await gridjobs.arun(job("z.bam", more=more, outputs=["back/*.bam"]), on=cluster)
+        assert files() == {"z.bam": "new", "c.bam": "old"}
+        assert "older than the job: 3" in caplog.text
+        rows = [{"s": "a"}, {"s": "z"}]
+        spec = JobSpec(command="[ $s = a ] || echo >z.bam; chmod g+w $s.bam", array=rows, outputs=["rows/{s}.*"])
+        assert (await gridjobs.arun(spec, on=cluster, allow_failures=1)).failed_indices == (0,)
+    assert files("rows") == {"z.bam": "\n"}
+
+
+async def test_elements_are_restored_together_into_a_folder_that_has_gone(connect):
+    spec = job("$s.bam", "$s.d/x", array=[{"s": f"s{n}"} for n in range(6)], outputs=["back/{s}.*"])
+    async with connect("scratch") as cluster:
+        await gridjobs.arun(spec, on=cluster, cache=True, pack=6)
+        before = files()
+        shutil.rmtree("back")
+        assert (await gridjobs.arun(spec, on=cluster, cache=True, pack=6)).cached
+    assert (files(), len(before), len(os.listdir("back")), list(Path().glob(".gridjobs-*"))) == (before, 12, 12, [])
 
 
 async def test_a_live_task_keeps_others_from_what_its_pattern_could_take(connect):

@@ -142,10 +142,15 @@ def test_every_way_out_has_a_closing_line(run, fields, code):
 def test_the_closing_line_goes_into_a_file_and_describes_the_outputs(run, tmp_path):
     for name in ("stale", "copied"):
         (tmp_path / name).write_text("old")
+    os.utime(tmp_path / "stale", (1, 1))
     line = (
         "echo hello; head -c 70000 /dev/urandom >'a b'; mkdir -p d/e; echo 1 >d/x; echo 22 >d/e/y; cp -p stale copied"
     )
-    output, _ = run(script(SHARED, command=line, outputs=["a b", "d", "stale", "copied", "absent"]))
+    output, _ = run(
+        script(
+            SHARED, command=f"{line}; chmod 600 stale; ln stale twin", outputs=["a b", "d", "stale", "copied", "absent"]
+        )
+    )
     closing = read_closing((tmp_path / "seals" / TOKEN / "1_.end").read_bytes(), TOKEN, None)
     assert output == b"hello\n"
     assert (closing.stamp("a b").size, closing.stamp("./a b").checksum) == (70000, cksum_of(tmp_path / "a b"))

@@ -127,3 +127,26 @@ def test_what_a_csv_writer_writes_is_read_back(width, delimiter, data):
 def test_any_text_is_read_or_refused(text):
     with contextlib.suppress(ValueError):
         assert all(name.isidentifier() for row in parse_sheet(text) for name in row)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Project,Liver\nOperator,Ann\n\nsample,n\na,1\nb,2", "line 4 be the header"),
+        ("s1,3x\ns2,4x", "cannot name a variable"),
+        ("s1,liver\ns2,lung\ns10,skin", "line 1 looks like a row"),
+        ("liver,a.fq\nlung,b.fq", "line 1 looks like a row"),
+        ("sample,Größe\na,1", "no letters but A to Z"),
+        ("| sample | n |\n| --- | --- |\n| a | 1 |\nThat is all.", "1 of the header's 2 columns"),
+    ],
+)
+def test_a_row_or_a_title_never_passes_for_the_header(text, words):
+    with pytest.raises(ValueError, match=words):
+        parse_sheet(text)
+
+
+def test_headers_with_digits_and_qiimes_types_are_no_rows():
+    assert parse_sheet("fastq_1,R2,p.value\na.fq,b_R2.fq,0.1") == [
+        {"fastq_1": "a.fq", "R2": "b_R2.fq", "p_value": "0.1"}
+    ]
+    assert parse_sheet("#SampleID\tCode\n#q2:types\tcategorical\ns1\tAC") == [{"SampleID": "s1", "Code": "AC"}]

@@ -56,6 +56,8 @@ class Selection:
         wanted: dict[str, Any] = {k.replace("-", "_"): value for k, value in pairs("--filter", self.filters).items()}
         if wanted.keys() & {"limit", "offset", "total"}:
             raise InvalidSpec("limit and offset are no filters; write --limit and --offset")
+        for word in set(self.state.lower().split(",") if self.state else ()) - set(JobState):
+            raise InvalidSpec(f"--state {word}: choose from {', '.join(JobState)}")
         name = None if self._is_pattern else self.name
         named = {"state": self.state and self.state.lower(), "name": name, "since": self.since}
         return wanted | {
@@ -178,7 +180,9 @@ async def cancel(
 ) -> int:
     """Ask for jobs to end: those named, or those that the filters find. One that cannot be found spares no other."""
     if bool(jobs) == bool(which):
-        raise InvalidSpec("Name the jobs to cancel, or find them with filters such as --name 'sweep*', but not both")
+        raise InvalidSpec(
+            "Name the jobs to cancel, or find them with filters such as --name 'sweep*'" + ", but not both" * bool(jobs)
+        )
     if "" in vars(which).values():
         raise InvalidSpec("A filter is empty, which would cancel every job; for that, write --name '*'")
 

@@ -24,6 +24,9 @@ from gridjobs.client.profiles import Profiles
 from gridjobs.model import merge
 from gridjobs.model.errors import InvalidSettings
 
+# A profile is used from any folder, so these paths are kept whole. The folders are on this machine only for local://.
+_FILES_HERE = {"ca_file", "credentials_file", "key_file", "known_hosts", "kubeconfig", "ssh_config", "token_file"}
+_FOLDERS = {"scratch", "store", "workdir"}
 Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False, autocompletion=profile_names)]
 
 
@@ -45,6 +48,10 @@ def _save(known: Profiles, text: str) -> None:
         raise InvalidSettings(f"Cannot write {known.path}: {error.strerror}") from None
 
 
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: _without_nulls(v) if isinstance(v, Mapping) else v for k, v in values.items() if v is not None}
+
+
 def _inline(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
@@ -55,13 +62,20 @@ def _inline(value: Any) -> Any:
 
 def _new_settings(url: str, words: Words, secret_files: Words) -> dict[str, Any]:
     """Return the settings as the file is to hold them, once they are known to be right."""
-    values, secret_names = settings_in(pairs("--set", words)), registry.model_for(url).secret_fields()
+    model, given = registry.model_for(url), pairs("--set", words)
+    values, secret_names = settings_in({name: text or "null" for name, text in given.items()}), model.secret_fields()
+    values = {setting: None if value == "null" else value for setting, value in values.items()}
+    for setting in values.keys() & (_FILES_HERE | (_FOLDERS if model.backend_name == "local" else set())):
+        if isinstance(path := values[setting], str) and not path.startswith("~"):
+            values[setting] = os.path.abspath(path)
     for setting, path in settings_in(pairs("--set-from", secret_files)).items():
         if setting not in secret_names or not os.path.isfile(os.path.expanduser(str(path))):
             raise InvalidSettings(f"--set-from {setting} takes a secret setting, and a file that exists")
         values[setting] = {"file": path}
     for setting in values.keys() & secret_names:
-        if not isinstance(source := values[setting], dict) or list(source) not in (["env"], ["file"]):
+        if (source := values[setting]) is None:
+            continue
+        if not isinstance(source, dict) or list(source) not in (["env"], ["file"]):
             raise InvalidSettings(
                 f"A profile says where a secret is, and holds none; write --set {setting}.env=VARIABLE "
                 f"or --set-from {setting}=FILE"
@@ -78,7 +92,7 @@ async def add(
         str | None, typer.Argument(metavar="[URL]", help="Leave it out to change a profile.", show_default=False)
     ] = None,
     settings: Annotated[
-        Words, flag("--set", "SETTING=VALUE", "Such as defaults.partition=short or token.env=JWT.")
+        Words, flag("--set", "SETTING=VALUE", "Such as defaults.partition=short. An empty value removes it.")
     ] = None,
     secret_files: Annotated[Words, flag("--set-from", "SETTING=FILE", "The file that holds a secret setting.")] = None,
     default: Annotated[bool, flag("--default", None, "Use it wherever no cluster is named.")] = False,
@@ -96,8 +110,8 @@ async def add(
     changes = _new_settings(url, settings, secret_files)
     secret_names = registry.model_for(url).secret_fields()
     whole = merge(known.entries.get(name, {}), changes) | {key: changes[key] for key in changes.keys() & secret_names}
-    stand_ins = dict.fromkeys(whole.keys() & secret_names, "secret")
-    targets.settings_for(url, **{key: value for key, value in whole.items() if key != "url"} | stand_ins)
+    stand_ins = {key: "secret" for key in secret_names if whole.get(key)}
+    targets.settings_for(url, **_without_nulls({**whole, **stand_ins, "url": None}))
 
     text = known.text or f"version = {profiles.VERSION}\n"
     # The parser would put a new key between the first profile and the comments above it.

@@ -121,6 +121,8 @@ class Profiles:
     def secret_sources(self, name: str) -> dict[str, tuple[str, str]]:
         """Return for each secret setting whether it is in a `file` or in the `env`, and where there."""
         entry, sources = self.entry(name), {}
+        if _has(entry, keys := ("defaults", "secrets")):
+            raise self._mistake(["clusters", name, *keys], "a profile holds no secrets; give them with each job")
         for key in entry.keys() & model_for(self.url(name)).secret_fields():
             match entry[key]:
                 case {"env": str(where), **rest} | {"file": str(where), **rest} if where and not rest:

@@ -146,11 +146,12 @@ def _fact_of(output: str) -> str:
     return "o" + digest(posixpath.normpath(output), 8)
 
 
-# Whether a file was touched is told by its inode and time of change, as the node's clock need not be the disk's.
+# Whether a file was written is told by comparing its inode, size and time, as the node's clock need not be the disk's.
+# Its mode, links, owner and time of change say nothing: a `chmod` of the whole folder alters them.
 _STAMPING = f"""\
 grid_look() {{
-  {{ find -H "$1" -type f -exec ls -lnicqH --full-time {{}} + || find -H "$1" -type f -exec ls -lnicqHT {{}} +
-  }} 2>/dev/null | tr -s ' ' | sed 's/^ //' | sort -u
+  {{ find -H "$1" -type f -exec ls -lniqH --full-time {{}} + || find -H "$1" -type f -exec ls -lniqHT {{}} +
+  }} 2>/dev/null | tr -s ' ' | sed 's/^ //' | cut -d' ' -f1,6- | sort -u
 }}
 grid_stamp() {{
   if [ -d "$2" ]; then

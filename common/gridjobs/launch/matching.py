@@ -1,8 +1,9 @@
 """The shell that finds what a job has written of the files that match a pattern. The job and its reader both run it.
 
-Before the program starts, the job leaves a note for each pattern. It is empty if nothing matched then. Otherwise only
-files that have changed since the note's time count, by the disk's own clock. Running jobs outlive releases, so the
-place and the meaning of a note may not change.
+Before the program starts, the job leaves a note for each pattern. It is empty if nothing matched then. Otherwise it
+lists those files, and only ones that have changed since the note's time count, by the disk's own clock. The list shows
+which of these have only got another mode or owner. Running jobs outlive releases, so the place and the meaning of a
+note may not change.
 """
 
 from __future__ import annotations
@@ -23,11 +24,14 @@ grid_note_start() {
   grid_start_note=$1; grid_guard=$1.$2; shift 2
   [ ! -d "$grid_guard" ] && mkdir -p "${grid_start_note%/*}" || return 0
   if [ ! -e "$1" ] && [ ! -L "$1" ]; then mkdir "$grid_guard" && true >"$grid_start_note"; return 0; fi
-  [ -n "$grid_now" ] || { grid_now=$(mktemp "$grid_start_note.XXXXXX") && echo old >"$grid_now" && sleep 1; }
-  mkdir "$grid_guard" && cp -p "$grid_now" "$grid_start_note"
+  [ -n "$grid_now" ] || { grid_now=$(mktemp "$grid_start_note.XXXXXX") && sleep 1; }
+  grid_listed=$(mktemp "$grid_start_note.XXXXXX") && { echo old; grid_list '' "$@"; } >"$grid_listed"
+  touch -r "$grid_now" "$grid_listed" && mkdir "$grid_guard" && mv "$grid_listed" "$grid_start_note"
+  rm -f "$grid_listed"
 } 2>/dev/null"""
 
-# `grid_find TESTS PATH...` runs find on the matches. `grid_sum_up NOTE PATH...` prints SIZE:COUNT of the job's own.
+# `grid_find TESTS PATH...` runs find on the matches, and `grid_list` ls, with GNU's or BSD's option for the whole time.
+# `grid_sum_up NOTE PATH...` prints SIZE:COUNT of those that have changed.
 FINDING = """\
 grid_find() (
   set -f; grid_tests=$1; shift
@@ -35,6 +39,11 @@ grid_find() (
     case $grid_path/ in */./* | */../* | */.gridjobs/* | */.gridjobs-* | */.grid.*) continue ;; esac
     if [ -e "$grid_path" ] || [ -L "$grid_path" ]; then printf '%s\\0' "$grid_path"; fi
   done | xargs -0 /bin/sh -fc '[ $# = 0 ] || exec find "$@" ! -type d $0' "$grid_tests"
+)
+grid_list() (
+  export LC_ALL=C TZ=UTC0; unset QUOTING_STYLE; grid_only=$1; shift
+  grid_time=--full-time; ls -d $grid_time / >/dev/null 2>&1 || grid_time=-T
+  grid_find "$grid_only -exec ls -lnidq $grid_time {} +" "$@"
 )
 grid_sum_up() {
   grid_new=; [ ! -s "$1" ] || grid_new="-cnewer $1"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from gridjobs.transport.hosts.base import Entry
 _SECONDS = 600
 _NO_NOTE = 3
 _OLD = "k"
+_LISTED = re.compile(rb"^ *(\d+)(?: +\S+){4} +(.*?) (\./.*)$", re.MULTILINE)
+_UNPRINTABLE = re.compile(rb"[^ -~]")
 _PRIVATE = "! -perm -040 ! -perm -004"
 # The first test that fits a file gives it its mark.
 _TESTS = {
@@ -31,15 +34,19 @@ _TESTS = {
 
 @dataclass(frozen=True)
 class Matches:
-    """`own` are the job's files, and `old` the paths of the others, from the folder where the pattern begins."""
+    """`own` are the job's files, and `old` the paths of the others, from the folder where the pattern begins.
+
+    `size` and `count` are of all that have changed in any way, as the closing line has them.
+    """
 
     size: int
+    count: int
     own: list[Entry]
     old: list[str]
 
     def fit(self, stamp: Stamp, *, exactly: bool) -> bool:
         """Say whether they are all there. `exactly`: and no others have come since the job ended."""
-        extra = len(self.own) - (stamp.files or 0)
+        extra = self.count - (stamp.files or 0)
         return self.size >= stamp.size and (extra == 0 if exactly else extra >= 0)
 
 
@@ -53,7 +60,14 @@ cd "$1" && [ -e {note} ] || exit {_NO_NOTE}
 set -- {matching.glob_of(pattern)}
 grid_sum_up {note} "$@" && printf '\\0' || exit
 grid_old=; [ -z "$grid_new" ] || grid_old="{marks({_OLD: "! $grid_new"})} -o"
-grid_find "( $grid_old {marks(_TESTS)} )" "$@\""""
+grid_find "( $grid_old {marks(_TESTS)} )" "$@" || exit
+[ -z "$grid_new" ] || grid_list "$grid_new ! -newer {note}" "$@"
+printf '\\0'; cat {note}"""
+
+
+def _files_listed(listing: bytes) -> set[tuple[bytes, ...]]:
+    """Return the inode, the size with the time, and the path of each."""
+    return {(inode, b" ".join(facts.split()), path) for inode, facts, path in _LISTED.findall(listing)}
 
 
 async def look(host: Host, folder: str, pattern: str, family: str) -> Matches | None:
@@ -64,14 +78,18 @@ async def look(host: Host, folder: str, pattern: str, family: str) -> Matches | 
         return None
     if done.code:
         raise host.refusal("list", where, done.err.strip()[-500:])
-    total, *rows = os.fsdecode(done.stdout).split("\0")[:-1]
+    *head, now, before = done.stdout.split(b"\0")
+    total, *changed = map(os.fsdecode, head)
+    unwritten = {path for _, _, path in _files_listed(now) & _files_listed(before)}
+    rows = [_OLD + row[1:] if _UNPRINTABLE.sub(b"?", os.fsencode(row[1:])) in unwritten else row for row in changed]
     start = len(posixpath.join(".", patterns.split(pattern)[0], ""))
     own = [
         Entry(path, "link" if mark == "l" else "other" if mark == "o" else "file", mark in "xX", mark.isupper())
         for mark, path in ((row[0], row[1 + start :]) for row in rows)
         if mark != _OLD
     ]
-    return Matches(int(total.partition(":")[0]), own, [row[1 + start :] for row in rows if row[0] == _OLD])
+    count = sum(row[0] != _OLD for row in changed)
+    return Matches(int(total.partition(":")[0]), count, own, [row[1 + start :] for row in rows if row[0] == _OLD])
 
 
 def is_among(path: str, inputs: Collection[str]) -> bool:

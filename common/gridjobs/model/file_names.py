@@ -130,5 +130,6 @@ def check_patterns(spec: JobSpec) -> None:
             if patterns.overlap(own[one], own[other]):
                 raise InvalidSpec(
                     f"outputs: the elements share a folder, and one file could match both {own[one]!r} of row {one} "
-                    f"and {own[other]!r} of row {other}; set the value apart, as in '{{sample}}.*' or '{{sample}}/*'"
+                    f"and {own[other]!r} of row {other}; set the value apart by a sign that no value holds, "
+                    "as in '{sample}/*'"
                 )

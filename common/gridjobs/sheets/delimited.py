@@ -36,8 +36,8 @@ def parse_sheet(text: str) -> list[dict[str, str]]:
     if delimiter == "|" and _RULE.fullmatch("".join(lines[top + 1 : top + 2])):
         lines[top + 1] = ""
     header, *rows = _rows(lines, top, delimiter)
-    if delimiter == "|" and not any(row.cells[0] for row in (header, *rows)):
-        header, *rows = (Row(row.line, row.cells[1:]) for row in (header, *rows))
+    if delimiter == "|" and not any(row.cells[0] for row in (header, *rows) if row.cells[1:]):
+        header, *rows = (Row(row.line, row.cells[1:] or row.cells) for row in (header, *rows))
     return records(header, rows)
 
 

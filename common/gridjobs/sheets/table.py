@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 DELIMITERS = ",;|\t"
 # The job needs these to find its programs and files.
 _RESERVED = ("PATH", "HOME")
+# The second begins the lines that QIIME puts below a header.
+_REMARKS = ("# ", "#q2:")
 
 
 class Row(NamedTuple):
@@ -44,7 +46,7 @@ def records(header: Row, rows: Sequence[Row]) -> list[dict[str, str]]:
     for row in rows:
         if row.cells[:width] == header.cells[:width]:
             continue  # Sheets that were joined with `cat` repeat it.
-        if row.cells[0].startswith("#") and (len(row.cells) < width or row.cells[0].startswith("# ")):
+        if row.cells[0].startswith("#") and (len(row.cells) < width or row.cells[0].startswith(_REMARKS)):
             continue
         if len(row.cells) < width:
             raise ValueError(
@@ -60,6 +62,7 @@ def records(header: Row, rows: Sequence[Row]) -> list[dict[str, str]]:
         found.append({name: value for name, value in zip(names, row.cells, strict=False) if name})
     check_count(len(found))
     _check_divided(header, rows)
+    _check_is_no_row(header, rows)
     _warn_of_strays(rows)
     return found
 
@@ -78,6 +81,22 @@ def _check_divided(header: Row, rows: Sequence[Row]) -> None:
     words = len(name.split())
     if words > 1 and all(len(value.split()) == words for value in values):
         log.warning("The sheet is read as the one column %r, as spaces do not separate columns", name)
+
+
+def _check_is_no_row(header: Row, rows: Sequence[Row]) -> None:
+    """Without a header, the first sample would name the columns, and never run."""
+
+    def form(cell: str) -> str:
+        ending = re.search(r"\w(\.[a-z]\w*)$", cell)
+        return ending[1] if ending else re.sub(r"\d+", "0", cell) if re.search(r"\d", cell) else ""
+
+    for place, cell in enumerate(header.cells):
+        values = (value for row in rows for value in row.cells[place : place + 1])
+        if rows and form(cell) and all(form(value) == form(cell) for value in values):
+            raise ValueError(
+                f"line {header.line} looks like a row, as {cell!r:.40} is like the values below it; "
+                "the first line must name the columns"
+            )
 
 
 def _warn_of_strays(rows: Sequence[Row]) -> None:
@@ -106,7 +125,7 @@ def _names(header: Row) -> list[str]:
         if (name := variable_of(cell)) is None:
             raise ValueError(
                 f"{cell!r:.40} on line {header.line} cannot name a variable; the first line must name the columns, "
-                "with a Latin letter first"
+                "with a letter first, and no letters but A to Z"
             )
         if name in _RESERVED:
             raise ValueError(f"the column {name} would replace the job's own ${name}; give it another name")

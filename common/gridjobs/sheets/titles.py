@@ -74,6 +74,11 @@ def header_of(lines: Sequence[Line]) -> Line:
             if not line.apart:
                 log.warning("Line %s of the sheet is taken for the header, and what is above for a title", line.number)
             return line
+        if line.apart and line.could_be_header and line.has_usual_name and not any(t.has_usual_name for t in above):
+            raise ValueError(
+                f"line {first.number} may begin a title, and line {line.number} be the header; "
+                "start each line of a title with '# ', or take out the empty line"
+            )
     if len(lines) > 1:
         _check_no_doubt(first, lines[1], lines[2:])
     return first

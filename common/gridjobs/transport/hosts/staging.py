@@ -238,7 +238,16 @@ async def _place(
         async def move(path: str) -> None:
             if there.get(path) == "link":
                 await host.remove(join(target, path))
-            await host.rename(join(draft, path), join(target, path))
+            try:
+                await host.rename(join(draft, path), join(target, path))
+            except Rejected:
+                # Another copy may have made the folder since we looked.
+                inside = [entry for entry in entries if entry.path and posixpath.dirname(entry.path) == path]
+                there.update(await _in_the_way(host, target, [Entry(path, "folder"), *inside]))
+                if there.get(path) != "folder" or all(folder.path != path for folder in folders):
+                    raise
+                await each(move, [entry.path for entry in inside], _AT_ONCE)
+                await host.remove(join(draft, path))
 
         await each(copy_file, [entry for entry in entries if entry.kind == "file"], _AT_ONCE)
         if approve:
