@@ -41,8 +41,8 @@ def test_an_id_that_never_existed_is_no_success(scene):
 @pytest.mark.long_on_airflow
 @scenario()
 def test_the_capacity_sensor_waits_for_free_gpus(scene):
-    scene.sbatch("--gres=gpu:1")
-    scene.wait_for_jobs("RUNNING")
+    log = scene.folder / f"slurm-{scene.sbatch('--gres=gpu:1')}.out"
+    eventually(lambda: log.exists() and "begun" in log.read_text(), PATIENCE, 1)
     task = scene.start("sense_room").wait("deferred")
     scene.open_gate()
     assert task.wait("success").xcom() == 1

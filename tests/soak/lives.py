@@ -33,20 +33,30 @@ def _die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _watch(backend, method, fate, log):
-    original, doomed = getattr(backend, method), fate is not None and fate.method == method
+def _doom(backend, fate):
+    original = getattr(backend, fate.method)
 
     async def call(self, *args):
-        if doomed and fate.within is not None:
+        if fate.within is not None:
             asyncio.get_running_loop().call_later(fate.within, _die)
-        try:
-            result = await original(self, *args)
-        except GridError as error:
-            log.info("failed call of %s: %s", method, error)
-            raise
-        return _die() if doomed else result
+        await original(self, *args)
+        _die()
 
-    setattr(backend, method, call)
+    setattr(backend, fate.method, call)
+
+
+def _log_failures():
+    """Of every call, as an outage may catch a worker in any step."""
+    original = gridjobs.client.session.Session.once
+
+    async def once(self, call):
+        try:
+            return await original(self, call)
+        except GridError as error:
+            logging.getLogger("soak").info("failed call of the cluster: %s", error)
+            raise
+
+    gridjobs.client.session.Session.once = once
 
 
 def _live(order, fate, log_path):
@@ -59,8 +69,9 @@ def _live(order, fate, log_path):
     # The pauses that suit real clusters would only slow the test.
     backend.settle_time, backend.output_interval = min(backend.settle_time, 0.1), 0.3
     gridjobs.client.session._AFTER_OUTAGE = Backoff(0.05, 0.5, 1.5)
-    for method in ("submit", "find", "status", "cancel"):
-        _watch(backend, method, fate, logging.getLogger("soak"))
+    _log_failures()
+    if fate is not None:
+        _doom(backend, fate)
     asyncio.run(work(order))
 
 
