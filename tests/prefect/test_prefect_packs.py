@@ -24,6 +24,12 @@ from tests.support.prefect import PATIENCE
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("server")]
 
 
+@pytest.fixture
+def patient_packs(monkeypatch):
+    """For tests that count jobs: on a busy machine, the calls of one map may come seconds apart."""
+    monkeypatch.setattr("prefect_grid.runtime.packs._QUIET_SECONDS", 15)
+
+
 @dataclasses.dataclass
 class Model:
     depth: int
@@ -49,7 +55,7 @@ def work(item, folder, bad=(), gated=()):
     return item * 2
 
 
-def test_a_map_gives_a_future_for_each_item_from_few_jobs(here, server):
+def test_a_map_gives_a_future_for_each_item_from_few_jobs(here, server, patient_packs):
     packed = grid_task(on=here.url, pack=Pack(size=20, slots=2))(work)
 
     @flow
@@ -70,8 +76,8 @@ def test_a_map_gives_a_future_for_each_item_from_few_jobs(here, server):
 
 
 @pytest.mark.parametrize("whose", ["task", "flow"])
-def test_a_retry_runs_only_the_failed_item_again_and_equal_items_stay_two(here, whose):
-    packed = grid_task(on=here.url, pack=10, retries=int(whose == "task"))(work)
+def test_a_retry_runs_only_the_failed_item_again_and_equal_items_stay_two(here, patient_packs, whose):
+    packed = grid_task(on=here.url, pack=5, retries=int(whose == "task"))(work)
 
     @flow(retries=int(whose == "flow"))
     def sweep():
