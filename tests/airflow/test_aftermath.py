@@ -58,6 +58,9 @@ def test_a_clear_cancels_a_job_that_was_not_waited_for(scene):
 @scenario()
 def test_a_run_with_the_id_of_a_deleted_one_never_gets_that_ones_job(scene):
     first = scene.start("detached", "echo 1 >$GRID_RESULT", run_id=scene.name).wait("success")
+    # Airflow would take the executor's word on the first task for the second's, and fail that.
+    heard = f"TaskInstance Finished: dag_id=detached, task_id=job, run_id={scene.name},"
+    eventually(lambda: heard in scene.airflow.output("scheduler"), PATIENCE, 1)
     first.run.delete(once="success")
     scene.start("detached", "echo 2 >$GRID_RESULT", run_id=scene.name).wait("success")
     assert len(scene.jobs()) == 2

@@ -335,11 +335,19 @@ async def test_a_failed_prolog_is_a_node_failure_and_the_next_attempt_runs(lab, 
         lab.run("scontrol", "update", "node=lab1,lab2", "state=resume", check=False)
 
 
-async def test_a_hidden_partition_can_be_placed_on(site, tmp_path):
+async def test_a_hidden_partition_is_shown_with_its_free_gpus(lab, site):
     async def scenario(cluster, route):
-        assert "hidden" in [pool.partition for pool in (await cluster.capacity()).pools]
+        pool = next(pool for pool in (await cluster.capacity()).pools if pool.partition == "hidden")
+        assert (pool.gpus, pool.free_gpus) == (8, 5)
 
-    await site.each(scenario, WAYS)
+    holder = lab.run(
+        "sbatch", "--parsable", "--gres=gpu:3", "-D", "/tmp", "-o", "/dev/null", "--wrap", "sleep 600"
+    ).strip()
+    try:
+        eventually(lambda: lab.show(holder)["JobState"] == "RUNNING", 300, 0.5)
+        await site.each(scenario, WAYS)
+    finally:
+        lab.run("scancel", holder)
 
 
 async def test_a_site_that_hides_its_nodes_still_takes_retries_placement_and_doctor(lab, site, replace_file, tmp_path):

@@ -233,7 +233,8 @@ class RestTransport(Transport):
     async def machines(self) -> tuple[list[Partition], list[Node]]:
         also_hidden = "?flags=ALL" if await self._client.version() >= 40 else ""
         partitions = await self._client.slurm("GET", f"/partitions{also_hidden}", "list the partitions")
-        nodes = await self._client.slurm("GET", f"/nodes{also_hidden}", "list the nodes")
+        # Any flag would replace the default ones, which show hidden nodes and the GPUs that are in use.
+        nodes = await self._client.slurm("GET", "/nodes", "list the nodes")
         return list(map(decode.partition, partitions["partitions"])), list(map(decode.node, nodes["nodes"]))
 
     async def aclose(self) -> None:
