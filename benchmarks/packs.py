@@ -22,7 +22,8 @@ _PEERS = ("dask-jobqueue", "Parsl")
 def _measured(place: Site, *words: object) -> dict[str, float]:
     eventually(lambda: not place.lab.run("squeue", "-h"), timeout=120, every=0.5)
     folder, calls = tempfile.mkdtemp(dir=place.lab.workdir), place.calls()
-    command = [sys.executable, ROOT / "benchmarks" / "small_tasks.py", *map(str, words)]
+    # A process starts with its parent's peak of memory, so a small shell stands in between.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, ROOT / "benchmarks" / "small_tasks.py", *words]
     env = {**os.environ, **place.lab.env, "HOME": folder, "PYTHONSAFEPATH": "1"}
     printed = subprocess.run(list(map(str, command)), cwd=folder, env=env, stdout=subprocess.PIPE, check=True).stdout
     figures: dict[str, float] = json.loads(printed.splitlines()[-1])
