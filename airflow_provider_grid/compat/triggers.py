@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,9 +17,19 @@ if TYPE_CHECKING or HAS_TASK_SDK:
 else:
     from airflow.triggers.base import BaseTrigger as BaseEventTrigger
 
-__all__ = ["CALLS_ON_KILL", "BaseEventTrigger", "set_log_aside"]
+__all__ = ["CALLS_ON_KILL", "BaseEventTrigger", "set_log_aside", "shorten_collections"]
 
 CALLS_ON_KILL = AIRFLOW >= (3, 3)
+
+
+@functools.cache
+def shorten_collections() -> None:
+    """Exempt what the triggerer has loaded from garbage collection, once, as Airflow does in its other components.
+
+    Hundreds of waits set off a full collection about once a minute, and walking Airflow's own objects would stall
+    every trigger for a fifth of a second each time.
+    """
+    gc.freeze()
 
 
 def set_log_aside(ti: Any) -> None:

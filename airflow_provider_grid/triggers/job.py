@@ -13,7 +13,7 @@ from typing import Any, Self
 from airflow.triggers.base import TriggerEvent
 
 from airflow_provider_grid.compat.calls import off_loop
-from airflow_provider_grid.compat.triggers import CALLS_ON_KILL
+from airflow_provider_grid.compat.triggers import CALLS_ON_KILL, shorten_collections
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.connections.secrets import read_secret
 from airflow_provider_grid.runtime.last_lines import RememberingReporter
@@ -112,6 +112,8 @@ class GridJobTrigger(GridTrigger):
 
         async def prepare() -> bool:
             await self._open(self._clusters)
+            if self._task:
+                shorten_collections()
             for source in self.arguments["secrets"]:
                 read = functools.partial(off_loop, read_secret, source, "One of the task's secrets")
                 reporter.hide([await self.patiently("mask the job's output", read)])

@@ -1,6 +1,7 @@
 """What Airflow stores of our triggers. Tasks stay deferred across upgrades, so the golden file only grows."""
 
 import asyncio
+import gc
 import json
 import pkgutil
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ import pytest
 from airflow.sdk.exceptions import TaskDeferred
 from airflow.triggers.base import TriggerEvent
 
+from airflow_provider_grid.compat.triggers import shorten_collections
 from airflow_provider_grid.connections.address import ClusterAddress
 from airflow_provider_grid.operators import GridJobOperator
 from airflow_provider_grid.sensors import GridCapacitySensor
@@ -170,3 +172,21 @@ async def test_a_connection_that_the_triggerer_cannot_read_is_waited_for(monkeyp
 
     assert repr(await trigger.patiently("connect", connect)) == "<Cluster local://>"
     assert len(attempts) == 2
+
+
+async def test_what_a_triggerer_has_loaded_is_exempt_from_garbage_collection_and_later_objects_are_not(
+    fake_cluster, monkeypatch
+):
+    monkeypatch.setattr(GridJobTrigger, "_task", Notes(STORED["xcoms"]))
+    shorten_collections.cache_clear()
+    async with fake_cluster.connect() as cluster:
+        await cluster.submit(JobSpec(command="true"))
+    made = []
+    try:
+        for _ in range(2):
+            made.append(Log())
+            await fired(revived("job"))
+        walked = set(map(id, gc.get_objects()))
+    finally:
+        gc.unfreeze()
+    assert [id(thing) in walked for thing in made] == [False, True]
