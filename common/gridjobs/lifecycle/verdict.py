@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gridjobs.client import output
@@ -27,8 +27,9 @@ def units(record: Record, replica: int, *, backlog: bool = True) -> Units:
     for job in record.current:
         if job.replica == replica and (backlog or job.ended or not job.backlog):
             whole, elements = job.status or _UNKNOWN, job.status.elements if job.status else None
+            missing = _missing(whole)
             for index in job.units:
-                latest[index] = job, elements.get(index, _missing(whole)) if elements and index is not None else whole
+                latest[index] = job, elements.get(index, missing) if elements and index is not None else whole
     return latest
 
 
@@ -117,7 +118,11 @@ def finished(record: Record, options: RunOptions) -> dict[int, Replica]:
 
 
 def has_succeeded(record: Record, options: RunOptions) -> bool:
-    wins = sum(replica.succeeded for replica in finished(record, options).values())
+    return _are_enough(finished(record, options).values(), record, options)
+
+
+def _are_enough(replicas: Iterable[Replica], record: Record, options: RunOptions) -> bool:
+    wins = sum(replica.succeeded for replica in replicas)
     return wins > 0 and (options.succeed_when == "first" or wins == len({job.replica for job in record.current}))
 
 
@@ -139,7 +144,7 @@ async def conclude(
     """Return the end of a task all of whose jobs are closed."""
     replicas = list(finished(record, options).values())
     jobs = [job.status for job in record.current if job.status]
-    won = has_succeeded(record, options)
+    won = _are_enough(replicas, record, options)
     telling = [replica for replica in replicas if replica.succeeded is won]
     decisive = next((replica for replica in telling if replica.job.stop != "decided"), telling[0])
     status = decisive.status

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import signal
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
@@ -63,6 +63,8 @@ def by_exit(code: int, signal_number: int = 0) -> Fate:
     return Fate(JobState.FAILED, Cause.EXIT_CODE, code) if code else Fate(JobState.SUCCEEDED, exit_code=0)
 
 
+# The worst first.
+_BAD_ENDS = (JobState.FAILED, JobState.LOST, JobState.CANCELLED)
 _WARNING = "warning: "
 _adapters: dict[type, TypeAdapter[Any]] = {}
 
@@ -155,8 +157,7 @@ class JobStatus(ElementStatus):
     @property
     def failed_indices(self) -> list[int]:
         """The array's elements that have ended without success."""
-        elements = (self.elements or {}).items()
-        return [index for index, item in elements if item.state.ended and item.state is not JobState.SUCCEEDED]
+        return [index for index, item in (self.elements or {}).items() if item.state in _BAD_ENDS]
 
     def as_element(self) -> ElementStatus:
         return ElementStatus(**{name: getattr(self, name) for name in ElementStatus.__dataclass_fields__})
@@ -169,10 +170,13 @@ class JobStatus(ElementStatus):
     @classmethod
     def of_array(cls, handle: JobHandle, elements: Mapping[int, ElementStatus], **fields: Any) -> JobStatus:
         """Sum up an array: it ends when all its elements have, and succeeds only if they all did."""
-        ordered = dict(sorted(elements.items()))
-        items = list(ordered.values())
-        state = _overall(Counter(item.state for item in items))
-        alike = [item for item in items if item.state is state]
+        ordered = {index: elements[index] for index in sorted(elements)}
+        items = ordered.values()
+        by_state: dict[JobState, list[int]] = defaultdict(list)
+        for index, item in ordered.items():
+            by_state[item.state].append(index)
+        state = _overall(by_state.keys())
+        alike = [ordered[index] for index in by_state.get(state, ())]
         # Elements that never started may only have shared a job with the one that is to blame.
         first = next((item for item in alike if item.cause is not Cause.NEVER_STARTED), next(iter(alike), None))
         starts = [item.started_at for item in items if item.started_at]
@@ -182,7 +186,7 @@ class JobStatus(ElementStatus):
             "state": state,
             "cause": first.cause if first and state.ended else None,
             "exit_code": (first.exit_code if first else 0) if state.ended else None,
-            "reason": first.reason if first and state is JobState.QUEUED else _tally(ordered, state.ended),
+            "reason": first.reason if first and state is JobState.QUEUED else _tally(ordered, by_state, state.ended),
             "started_at": min(starts, default=None),
             "ended_at": max(ends, default=None) if state.ended else None,
             "result": None if results and all(result is None for result in results) else results,
@@ -191,27 +195,28 @@ class JobStatus(ElementStatus):
         return cls(handle=handle, elements=ordered, **(summed | fields))
 
 
-def _overall(counts: Counter[JobState]) -> JobState:
-    live = {state for state in counts if not state.ended}
+def _overall(states: Collection[JobState]) -> JobState:
+    live = {state for state in states if not state.ended}
     if live:
-        if JobState.RUNNING in live or len(live) < len(counts):
+        if JobState.RUNNING in live or len(live) < len(states):
             return JobState.RUNNING
         return JobState.SUSPENDED if JobState.SUSPENDED in live else JobState.QUEUED
-    worst = (JobState.FAILED, JobState.LOST, JobState.CANCELLED)
-    return next((state for state in worst if counts[state]), JobState.SUCCEEDED)
+    return next((state for state in _BAD_ENDS if state in states), JobState.SUCCEEDED)
 
 
-def _tally(elements: Mapping[int, ElementStatus], name_them: bool) -> str:
+def _tally(elements: Mapping[int, ElementStatus], by_state: Mapping[JobState, list[int]], name_them: bool) -> str:
     parts = []
     for state in JobState:
-        if indices := [index for index, item in elements.items() if item.state is state]:
+        if indices := by_state.get(state):
             which = f" (elements {format_indices(indices)})" if name_them and state is not JobState.SUCCEEDED else ""
             parts.append(f"{len(indices)} {state}{which}")
     tally = ", ".join(parts) or "the array is empty"
-    stuck = [index for index, item in elements.items() if name_them and item.cause is Cause.NEVER_STARTED]
+    if not name_them:
+        return tally
+    stuck = [index for index, item in elements.items() if item.cause is Cause.NEVER_STARTED]
     if stuck and (reason := elements[stuck[0]].reason):
-        are_all = len(stuck) == sum(item.state is JobState.FAILED for item in elements.values())
+        are_all = len(stuck) == len(by_state.get(JobState.FAILED, ()))
         tally += f"; {reason}" if are_all else f"; elements {format_indices(stuck)}: {reason}"
-    if name_them and (doubted := [index for index, item in elements.items() if item.warning]):
+    if doubted := [index for index, item in elements.items() if item.reason and item.warning]:
         return f"{tally}; {_WARNING}elements {format_indices(doubted)}: {elements[doubted[0]].warning}"
     return tally

@@ -18,7 +18,7 @@ from gridjobs.model import ElementStatus, JobState, JobStatus, Usage
 from gridjobs.model.errors import AuthError, GridError, Unavailable
 
 # Summing up a live array takes at most this share of the time, so that the cost grows only with its size.
-_SHARE = 0.03
+_SHARE = 0.01
 _AFTER_TROUBLE = 5.0
 _PATIENT_TRIES = 5
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class PackReader:
         self._session = session
         self._packs: dict[tuple[str, int], _Pack] = {}
         self.cost = 0.0
-        """The seconds that the last summing-up took."""
+        """The CPU seconds that the last summing-up took."""
 
     async def status(self, by_pack: JobStatus, patience: float | None = None) -> JobStatus:
         """An outage is raised. For a pack that has ended, this waits until its log has arrived."""
@@ -54,10 +54,10 @@ class PackReader:
         gone = by_pack.as_element() if by_pack.state is JobState.LOST else ElementStatus(state=JobState.QUEUED)
         closings.start_clocks(self._session, by_pack.handle, [pair for pair in jobs.items() if pair[0] in known])
         parts = await each(lambda place: self._elements(place, jobs.get(place.number, gone), patience), known.values())
-        began = time.monotonic()
+        began = time.thread_time()
         status = by_pack.with_elements({index: item for part in parts for index, item in part.items()})
         status = replace(status, usage=_of_one_slot(jobs.values(), next(iter(known.values())).slots))
-        self.cost = time.monotonic() - began
+        self.cost = time.thread_time() - began
         if not by_pack.state.ended and (status.state.ended or by_pack.state is JobState.RUNNING):
             # The job's own end is still to come, and may yet say that an element was killed for its memory.
             reason = "" if status.state is JobState.QUEUED else status.reason
