@@ -63,6 +63,8 @@ def test_comments_links_and_permissions_outlive_changes(cli, end):
     assert cli("cluster", "add", "old", "--set", "defaults.time-limit=1h", "--default").code == 0
     assert tomllib.loads(real.read_text())["clusters"]["old"]["defaults"] == {"cpus": 1, "time_limit": "1h"}
     assert '# The old one.\n[clusters.old]\nurl = "local://"  # for now' in real.read_text()
+    assert cli("cluster", "add", "old", "--set", "cpus=1", "--set", "lost_after=9").code == 0
+    assert 'cpus = "1"\nlost_after = "9"\n\n# The one that the lab pays for.\n[clusters.lab]' in real.read_text()
     assert cli("cluster", "add", "new", "local://").code == 0
     assert cli("cluster", "remove", "old").code == 0
     left = tomllib.loads(real.read_text())

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import tomlkit
 import typer
+from tomlkit.items import Comment, Table, Whitespace
 
 from gridjobs.backend import registry
 from gridjobs.cli import doctor
@@ -139,7 +140,18 @@ def _update(table: Any, values: Mapping[str, Any]) -> None:
         elif isinstance(value, Mapping) and isinstance(table.get(key), Mapping) and table[key].keys() <= value.keys():
             _update(table[key], value)
         elif table.get(key) != value:
-            table[key] = _inline(value)
+            with _above_last_comments(table):
+                table[key] = _inline(value)
+
+
+@contextlib.contextmanager
+def _above_last_comments(table: Any) -> Iterator[None]:
+    """The comments that end a table are about the next one, and a new key would land below them."""
+    body = table.value.body if isinstance(table, Table) else []
+    last = list(itertools.takewhile(lambda entry: isinstance(entry[1], Comment | Whitespace), body[::-1]))
+    del body[len(body) - len(last) :]
+    yield
+    body.extend(last[::-1])
 
 
 def _shown_url(known: Profiles, name: str) -> str:
