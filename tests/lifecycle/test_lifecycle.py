@@ -417,6 +417,15 @@ async def test_a_job_continues_in_the_same_folder_up_to_a_limit(task, fake):
     assert fake.jobs[0]._submission.warn_after == 55 * 60
 
 
+@pytest.mark.parametrize("array", [None, 2])
+@pytest.mark.parametrize(("checkpoint", "code", "paused"), [(True, 75, True), (True, 1, False), (None, 75, False)])
+async def test_a_job_that_asks_to_continue_is_not_said_to_have_failed(task, fake, log, array, checkpoint, code, paused):
+    task.spec, task.options = JOB.replace(array=array), {"checkpoint": checkpoint}
+    fake.play(exit_code=code)
+    await task.finish()
+    assert ("stopped at a checkpoint" in log, "failed with exit code" in log) == (paused, not paused)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

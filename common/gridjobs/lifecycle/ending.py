@@ -42,7 +42,10 @@ async def collect(task: Task, job: JobEntry, reporter: Reporter, any_spec: bool)
                 "The job is finished by the spec that it was submitted with"
             )
     usage, say = usage_summary(job.status), reporter.warning if job.status.warning else reporter.info
-    say(f"Job {job.status.handle.id} {happened(job.status)}" + (f" ({usage})" if usage else ""))
+    items = [job.status.elements[i] for i in job.status.failed_indices] if job.status.elements else [job.status]
+    has_paused = task.options.checkpoint and items and all(map(retry.asks_to_continue, items))
+    words = "stopped at a checkpoint" if has_paused else happened(job.status)
+    say(f"Job {job.status.handle.id} {words}" + (f" ({usage})" if usage else ""))
     await reporter.tell(job.cluster, job.status)
     await sizing.learn(task, job, reporter)
 

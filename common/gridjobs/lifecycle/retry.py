@@ -33,9 +33,13 @@ class Remedy:
 RESEND = Remedy("its script was cut off on the way, and none of it ran")
 
 
+def asks_to_continue(item: ElementStatus) -> bool:
+    return item.cause is Cause.EXIT_CODE and item.exit_code == CONTINUE_CODE
+
+
 def is_unfinished(item: ElementStatus) -> bool:
     """Say whether a failure is one after which a job goes on from its checkpoint."""
-    return item.cause is Cause.TIME_LIMIT or (item.cause is Cause.EXIT_CODE and item.exit_code == CONTINUE_CODE)
+    return item.cause is Cause.TIME_LIMIT or asks_to_continue(item)
 
 
 def remedy_for(job: JobEntry, item: ElementStatus, spec: JobSpec, options: RunOptions) -> Remedy | None:
