@@ -198,6 +198,8 @@ class Backend(ABC, Generic[S]):
     """Read a job's output although it was last seen queued: worth it where reads are cheap and polls are slow."""
     output_lags: bool = True
     """Output and files may show some time after the job's end does."""
+    output_in_order: bool = True
+    """A line of output never shows before those that were printed earlier."""
     lists_at_once: bool = False
     """Listing all the jobs that the cluster holds now costs no more than listing the first."""
     usage_lags: bool = False

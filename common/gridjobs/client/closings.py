@@ -101,7 +101,7 @@ async def arrival_of(
     due, tries = is_due(session, ref, item), 0
     while True:
         arrival = await session.call(lambda: _look(session, ref, element, due), patience=patience)
-        if _is_complete(arrival, ref, item):
+        if _is_complete(session, arrival, item):
             if arrival.closing and item.ended_at:
                 _keep(arrivals, key, arrival, _MOST_KEPT)
             return arrival
@@ -126,9 +126,11 @@ async def _look(session: Session, ref: JobRef, element: int | None, due: bool) -
     return Arrival(closing, awaited=due, output_is_whole=is_whole)
 
 
-def _is_complete(arrival: Arrival, ref: JobRef, item: ElementStatus) -> bool:
+def _is_complete(session: Session, arrival: Arrival, item: ElementStatus) -> bool:
     if arrival.closing is None:
         return arrival.unreadable or f"{MARK} 1 end]".encode() in arrival.tail
+    if arrival.closing.misses_its_result and not session.backend.output_in_order:
+        return False
     # A requeued job's first run has left a line too.
     agrees = (arrival.closing.code == 0) == (item.state is JobState.SUCCEEDED) or arrival.closing.was_cut
     return agrees and arrival.output_is_whole

@@ -88,6 +88,11 @@ class Closing:
         text = self.facts.get(name, "")
         return int(text) if text.isdecimal() else None
 
+    @property
+    def misses_its_result(self) -> bool:
+        """The job has printed a result before this line, and that has not come."""
+        return self.body is None and 0 < (self._number("result") or 0) <= MAX_RESULT_BYTES
+
     def result(self) -> Any:
         """Return what the job wrote to `$GRID_RESULT`, or None. Raise ValueError if it cannot be used."""
         size = self._number("result")

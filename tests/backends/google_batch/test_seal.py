@@ -9,7 +9,7 @@ from gridjobs import InvalidSpec, JobState
 from gridjobs.backends.google_batch import render
 from tests.backends.google_batch.helpers import job
 from tests.support.unsealed import unsealed_script
-from tests.support.waiting import finish, lines_of
+from tests.support.waiting import TIMEOUT, finish, lines_of, until
 
 pytestmark = pytest.mark.slow
 ANSWER = 'echo 42 >"$GRID_RESULT"'
@@ -34,6 +34,18 @@ async def test_a_log_that_is_later_than_log_delay_is_waited_for_or_named(server,
     async with connect(lost_after=0.2) as cluster:
         status = await finish(cluster, job(ANSWER))
     assert (status.state, "any result is missing" in status.warning) == (JobState.SUCCEEDED, True)
+
+
+@pytest.mark.parametrize(("late", "fields"), [("] 42", {}), ("] 42", {"array": 2}), (".0 end] ", {"tasks": 2})])
+async def test_a_line_that_shows_after_a_later_one_is_waited_for(server, patient, late, fields):
+    server.quirks.withheld_lines = late
+    handle = await patient.submit(job(ANSWER, **fields))
+    ending = asyncio.create_task(patient.wait(handle, TIMEOUT))
+    await until(lambda: server.reads_with_lines_withheld > 2 or ending.done())
+    server.quirks.withheld_lines = ""
+    status = await ending
+    assert (status.state, status.result) == (JobState.SUCCEEDED, [42, 42] if "array" in fields else 42)
+    assert not status.warning
 
 
 async def test_nothing_waits_without_a_log_or_for_a_failure_that_is_not_the_scripts(patient, caplog):

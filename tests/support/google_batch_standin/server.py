@@ -64,6 +64,7 @@ class Quirks:
     quota_counts_jobs: bool = False
     log_calls_per_minute: int | None = None
     log_delay: float = 0
+    withheld_lines: str = ""  # those that hold this text do not show yet
     log_page_cap: int = 1000
     empty_log_pages: bool = False  # every other page is empty, and has a token
     log_severity: str = "INFO"
@@ -123,6 +124,7 @@ class BatchStandIn:
         self.jobs, self.created, self.secrets, self.calls = {}, [], {}, []
         self.fault_words = "the stand-in was told to fail"
         self.paused, self.fault_rate, self.made = False, 0, []
+        self.reads_with_lines_withheld = 0
         self._entries, self._planned, self._requests, self._freed, self._reads = [], [], {}, {}, []
         self._random, self._serial = random.Random(seed), itertools.count()
         self._folder = tempfile.TemporaryDirectory(prefix="batch-", ignore_cleanup_errors=True)
@@ -381,8 +383,13 @@ class BatchStandIn:
         wanted, now = self._filter(request.filter, _LOG_FIELDS, 20_000), time.time()
         if quirks.empty_log_pages and not request.page_token.endswith("+"):
             return reply(next_page_token=f"{request.page_token}+")
+        found = [entry for visible, entry in self._entries if visible <= now and wanted(entry)]
+        shown = [
+            entry for entry in found if not quirks.withheld_lines or quirks.withheld_lines not in entry.text_payload
+        ]
+        self.reads_with_lines_withheld += len(shown) < len(found)
         page, token = self._page(
-            (entry for visible, entry in self._entries if visible <= now and wanted(entry)),
+            shown,
             lambda entry: f"{entry.timestamp.ToNanoseconds()}{entry.insert_id}",
             request,
             min(request.page_size or 50, quirks.log_page_cap),

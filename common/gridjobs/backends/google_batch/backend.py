@@ -48,6 +48,7 @@ class GoogleBatchBackend(Backend[GoogleBatchSettings]):
         native_arrays=True,
     )
     poll_interval = 10.0
+    output_in_order = False
     # A job takes 1 MB.
     max_script_bytes = 1_000_000
     # A job's id comes from its key, so Google refuses a create that is sent twice.

@@ -15,6 +15,7 @@ from gridjobs.backend import Chunk
 from gridjobs.backends.google_batch.client import Client
 from gridjobs.backends.google_batch.log_queries import Kind, Line, LogQueries, Place, Query
 from gridjobs.backends.google_batch.settings import GoogleBatchSettings
+from gridjobs.launch.closing import read_closing
 from gridjobs.model import ElementStatus, JobRef, JobStatus
 from gridjobs.model.errors import InvalidSpec
 
@@ -148,7 +149,7 @@ class Logs:
         while chunks[-1].more:
             chunks.append(await self.read(ref, task, chunks[-1].cursor, ended=True, kind="results"))
         data = b"".join(chunk.data for chunk in chunks)
-        if ref.sealed and b" end] " not in data:
+        if ref.sealed and ((closing := read_closing(data, "", None)) is None or closing.misses_its_result):
             self._unclosed[uid, task] = time.monotonic()
         return data
 
