@@ -4,6 +4,7 @@ import pty
 import shlex
 import signal
 
+import psutil
 import pytest
 
 from gridjobs import JobSpec
@@ -13,6 +14,7 @@ from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import MemoryStore, Turn
 from gridjobs.lifecycle.run import Run
 from gridjobs.lifecycle.standalone import drive
+from tests.support.common import eventually
 from tests.support.docs import blocks
 
 NIGHT = "scheduled__2026-01-01T00:00:00+00:00"
@@ -116,6 +118,8 @@ def test_on_a_terminal_cancel_asks_and_the_watched_table_follows(cli, start):
         screen, keys = pty.openpty()
         asking = start("cancel", "--run", "brave-otter", stdin=keys, stdout=keys, stderr=keys)
         assert b"sweep-1" in until(screen, b"Cancel 1 job on local://?")
+        # Python misses a signal that comes between the question and the read.
+        eventually(lambda pid=asking.pid: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
         os.write(screen, answer) if answer else asking.send_signal(signal.SIGINT)
         assert asking.wait(60) == code
     until(table, b"1 running, 1 cancelled")

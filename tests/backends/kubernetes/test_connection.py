@@ -86,6 +86,8 @@ async def test_waits_make_no_calls_and_outlive_an_expired_watch_and_a_restart(la
     monkeypatch.setattr(Views, "_follow", from_long_ago)
     async with connect(poll_interval=0.2) as cluster, connect(weight=2) as other:
         handles = [await other.submit(WAITING) for _ in range(10)]
+        # A server that starts refuses everyone for a moment, which ends a wait only if its connection has never worked.
+        await cluster.status(handles[0])
         waits = asyncio.gather(*(cluster.wait(handle, 500) for handle in handles))
         views = cluster._client.session.backend._views
 
