@@ -4,7 +4,7 @@ import pkgutil
 import tempfile
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 import gridjobs
 
@@ -22,8 +22,27 @@ for _module in pkgutil.walk_packages(gridjobs.__path__, "gridjobs."):
     if not _module.name.endswith("__main__"):
         importlib.import_module(_module.name)
 
-settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=100,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support.same_everywhere")
 pytest_plugins = ["tests.support.fixtures", "tests.support.slurm", "tests.support.labs"]
+
+
+@pytest.fixture
+def patient_timers(tmp_path_factory):
+    """A folder for the front of PATH. A job script's timer of one second then begins once `$GRID_TMP/ready` exists."""
+    sleep = tmp_path_factory.mktemp("timers") / "sleep"
+    sleep.write_text(
+        '#!/bin/sh\nwhile [ "$1" = 1 ] && [ -d "$GRID_TMP" ] && [ ! -e "$GRID_TMP/ready" ]; do /bin/sleep 0.02; done\n'
+        'exec /bin/sleep "$@"\n'
+    )
+    sleep.chmod(0o755)
+    return str(sleep.parent)

@@ -17,6 +17,7 @@ from gridjobs.model.errors import NoRoom
 from gridjobs.testing import FakeCluster
 from gridjobs.testing.conformance import Faults
 from gridjobs.testing.fake import FakeBackend
+from tests.support.waiting import TIMEOUT, until
 
 JOB = JobSpec(command="work")
 
@@ -98,12 +99,19 @@ async def test_waiters_that_trickle_in_do_not_each_cost_a_call(faults):
     assert faults.done["status"] <= 12
 
 
-def test_threads_share_one_poll_and_a_forked_child_gets_its_own(faults):
-    fake = FakeCluster(poll_interval=0.2)
+def test_threads_share_one_poll_and_a_forked_child_gets_its_own(fake, monkeypatch):
+    real = FakeBackend.status
+
+    async def end_them_once_one_call_is_about_all(self, refs):
+        for job in fake.jobs if len(refs) == 40 else ():
+            job.become("succeeded")
+        return await real(self, refs)
+
+    monkeypatch.setattr(FakeBackend, "status", end_them_once_one_call_is_about_all)
+    fake.play("running", times=40)
     with fake.connect_blocking() as cluster, ThreadPoolExecutor(40) as pool:
         handles = [cluster.submit(JOB) for _ in range(40)]
-        assert {status.state for status in pool.map(cluster.wait, handles)} == {"succeeded"}
-        assert faults.done["status"] < 40
+        assert {status.state for status in pool.map(cluster.wait, handles, [TIMEOUT] * 40)} == {"succeeded"}
     code = """
 import os, gridjobs, gridjobs.testing
 run = lambda: gridjobs.run(gridjobs.JobSpec(command="x"), on=gridjobs.testing.FakeCluster().connect()).state
@@ -188,6 +196,7 @@ async def test_a_wait_rides_out_trouble_without_calling_the_job_lost(fake, caplo
     async with fake.connect() as cluster:
         wait = asyncio.create_task(cluster.wait(await cluster.submit(JOB)))
         fake.error = error
+        await until(lambda: "Still waiting" in caplog.text)
         await asyncio.sleep(0.3)
         fake.error = None
         fake.jobs[0].become("succeeded")

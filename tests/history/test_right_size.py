@@ -67,8 +67,8 @@ def job(command, **fields):
     return JobSpec(name="job", command=command, memory="4G", time_limit="1h", **fields)
 
 
-def using(megabytes):
-    return f"{sys.executable} -c 'import time; data = b\"x\" * {megabytes} * 2**20; time.sleep(2.5)'"
+def using(megabytes, seconds=2.5):
+    return f"{sys.executable} -c 'import time; data = b\"x\" * {megabytes} * 2**20; time.sleep({seconds})'"
 
 
 def asked(outcome):
@@ -94,7 +94,8 @@ def test_any_other_failure_runs_once_more_at_the_users_own_and_resubmit_keeps_it
 @pytest.mark.slow
 @pytest.mark.parametrize("pack", [None, 3])
 def test_of_an_array_only_those_that_fell_short_run_again(run, taught, tmp_path, pack):
-    line = f'[ "$GRID_ARRAY_INDEX" != 1 ] || {using(200)} || exit; echo "$GRID_ARRAY_INDEX" >>{tmp_path}/ran'
+    hog = f"if [ $GRID_ATTEMPT = 1 ]; then {using(200, 300)}; else {using(200, 0)}; fi"
+    line = f'[ "$GRID_ARRAY_INDEX" != 1 ] || {hog} || exit; echo "$GRID_ARRAY_INDEX" >>{tmp_path}/ran'
     assert run(job(line, array=3), right_size=True, pack=pack).state == "succeeded"
     assert sorted((tmp_path / "ran").read_text().split()) == ["0", "1", "2"]
 

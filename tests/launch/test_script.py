@@ -13,20 +13,28 @@ from gridjobs.launch.script import Stage, job_script
 from gridjobs.testing.conformance import HOSTILE
 from tests.support.common import ROOT, eventually
 
+# Once it has started the program, the script sleeps nowhere but in its wait, and by then has set its traps.
+UNTIL_AWAITED = "until grep -q '^State:.S' /proc/$PPID/status; do sleep 0.02; done"
+
 
 def unmarked(text):
     return re.sub(r"\[gridjobs result 2 .*\n", "", text)
 
 
 @pytest.fixture(params=["sh", "bash"])
-def start(request, tmp_path):
+def start(request, tmp_path, patient_timers):
     def start(stage=None, env=None, job=None, **fields):
         submission = Submission(spec=JobSpec(**fields), token="g1token", fingerprint="print", **(job or {}))
         (tmp_path / "job.sh").write_text(job_script(submission, stage))
         return subprocess.Popen(
             [request.param, tmp_path / "job.sh"],
             cwd=tmp_path,
-            env={"PATH": os.defpath, "HOME": str(tmp_path), "TMPDIR": str(tmp_path), **(env or {})},
+            env={
+                "PATH": f"{patient_timers}:{os.defpath}",
+                "HOME": str(tmp_path),
+                "TMPDIR": str(tmp_path),
+                **(env or {}),
+            },
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -56,7 +64,7 @@ def test_text_stays_text_everywhere(run, tmp_path):
 @pytest.mark.parametrize("stage", [Stage(), Stage(forward=["TERM"])])
 def test_the_script_ends_as_the_program_did(run, stage):
     assert run(stage, command="exit 137") == ("", 137)
-    assert run(stage, command="sleep 0.2; kill -9 $$") == ("", -9)
+    assert run(stage, command=f"{UNTIL_AWAITED}; kill -9 $$") == ("", -9)
     assert run(stage, command="trap 'echo mine' EXIT; exit 3") == ("mine\n", 3)
 
 
@@ -101,7 +109,7 @@ def test_a_result_survives_exec_and_bad_ones_are_named(run):
 
 
 def test_a_forwarded_signal_reaches_the_program(start, tmp_path):
-    line = "trap 'echo got; exit 5' USR1; touch ready; while :; do sleep 0.05; done"
+    line = f"trap 'echo got; exit 5' USR1; {UNTIL_AWAITED}; touch ready; while :; do sleep 0.05; done"
     process = start(Stage(forward=["USR1"], on_exit=['echo "end $grid_code"']), command=line)
     eventually((tmp_path / "ready").exists)
     process.send_signal(signal.SIGUSR1)
@@ -111,12 +119,15 @@ def test_a_forwarded_signal_reaches_the_program(start, tmp_path):
 @pytest.mark.parametrize(("ending", "code"), [("true", 75), ('touch "$GRID_DONE_FILE"', 0), ("exit 2", 2)])
 def test_a_job_that_was_told_to_stop_is_not_finished_by_accident(run, ending, code):
     job = {"variables": {"GRID_CHECKPOINT_DIR": "saved"}, "warn_after": 1}
-    line = f'trap : USR1; until [ -e "$GRID_STOP_FILE" ]; do sleep 0.05; done; sleep 0.1; {ending}'
+    line = (
+        f'trap : USR1; : >"$GRID_TMP/ready"; until [ -e "$GRID_STOP_FILE" ]; do sleep 0.05; done; sleep 0.1; {ending}'
+    )
     assert run(job=job, command=line)[1] == code
 
 
 def test_the_script_can_be_the_time_limit(run):
-    assert run(Stage(kill_after=1), command="sleep 300; true") == ("gridjobs: the job ran past its time limit\n", 124)
+    line = '(: >"$GRID_TMP/ready"; exec sleep 300); true'
+    assert run(Stage(kill_after=1), command=line) == ("gridjobs: the job ran past its time limit\n", 124)
     assert run(Stage(kill_after="$((100 + 200))"), command="exit 3") == ("", 3)
 
 

@@ -10,12 +10,13 @@ from gridjobs.testing import FakeCluster
 from gridjobs.testing.fake import FakeBackend
 
 
-async def test_a_job_that_arrives_after_the_time_out_is_cancelled(monkeypatch, log):
+async def test_a_job_that_arrives_after_the_time_out_is_cancelled(monkeypatch, log, clock):
     fake, held, submit, carry_out = FakeCluster(lost_after=60), [], FakeBackend.submit, stopping.carry_out
     fake.play("running")
 
     async def freeze(backend, job):
         held[:] = [(backend, job)]
+        clock.start()
         raise Unavailable("no answer", maybe_done=True)
 
     async def thaw_after_the_first_cancel(ledger, *args, **kwargs):

@@ -9,8 +9,10 @@ import pytest
 
 import gridjobs
 from gridjobs import AuthError, Checkpoint, InvalidSpec, JobFailed, JobSpec, Rejected, Resubmit, Unavailable, Usage
+from gridjobs.client import session
 from gridjobs.client.targets import client_of
-from gridjobs.lifecycle import stopping, waiting
+from gridjobs.concurrency.backoff import Backoff
+from gridjobs.lifecycle import delivering, stopping, waiting
 from gridjobs.lifecycle.policy import RunOptions
 from gridjobs.lifecycle.record import Turn
 from gridjobs.lifecycle.run import Run
@@ -163,9 +165,11 @@ async def test_a_users_key_finds_the_job_and_its_attempts_without_a_record(fake)
 @pytest.mark.parametrize(
     ("option", "state", "cause"), [("timeout", "running", "time_limit"), ("queue_timeout", "queued", "never_started")]
 )
-async def test_a_time_out_cancels_the_job_and_says_so(task, fake, option, state, cause):
+async def test_a_time_out_cancels_the_job_and_says_so(task, fake, clock, option, state, cause):
     task.options = {option: 0.2}
     fake.play(state)
+    await task.step()
+    clock.start()
     done = await task.finish()
     assert (done.outcome.state, done.outcome.cause, fake.jobs[0].cancelled) == ("failed", cause, True)
     assert "so it was cancelled" in done.message
@@ -174,11 +178,13 @@ async def test_a_time_out_cancels_the_job_and_says_so(task, fake, option, state,
     assert (await task.finish()).outcome.handle.id == "2"
 
 
-async def test_the_first_deadline_holds_and_the_waiter_enforces_it(task, fake):
+async def test_the_first_deadline_holds_and_the_waiter_enforces_it(task, fake, clock):
     task.options = {"timeout": 1}
     fake.play("running")
     step = await task.step()
+    clock.skip(0.8)
     assert (await task.step()).deadline == step.deadline
+    clock.start()
     await task.wait(step)
     assert fake.jobs[0].cancelled
 
@@ -354,12 +360,13 @@ async def test_memory_grows_from_the_clusters_default_too(task, fake):
     assert str(fake.specs[1].memory) == "1G"
 
 
-async def test_a_bad_node_is_avoided_after_a_delay_and_spot_is_given_up(task, fake, log):
+async def test_a_bad_node_is_avoided_after_a_delay_and_spot_is_given_up(task, fake, log, clock):
     task.spec, task.options = JOB.replace(spot=True), {"resubmit": {"attempts": 4, "delay": 0.2}}
     fake.play(cause="node_failure", nodes=["n1"])
     fake.play(cause="preempted", times=2)
     step = await task.step(await task.wait(await task.step()))
     assert (step.jobs, len(fake.jobs)) == ((), 1)
+    clock.start()
     await task.finish()
     assert [spec.spot for spec in fake.specs] == [True, True, True, False]
     assert fake.jobs[-1]._submission.avoid_nodes == ("n1",)
@@ -451,7 +458,7 @@ async def test_a_missing_output_fails_the_task_and_an_outage_does_not(task, fake
         raise errors.pop(0)
 
     monkeypatch.setattr(FakeBackend, "stage_out", stage_out)
-    monkeypatch.setattr(gridjobs.lifecycle.ending, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(delivering, "_RETRY_SECONDS", 0.05)
     task.spec = JOB.replace(outputs={"out.txt": "/results/out.txt"})
     with pytest.raises(JobFailed, match="out.txt is missing") as error:
         (await task.finish()).checked()
@@ -578,7 +585,7 @@ async def test_a_secret_in_a_traceback_or_reason_is_not_stored(task, fake, store
 
 
 async def test_a_result_is_read_after_an_outage(task, monkeypatch):
-    fake, errors = FakeCluster(retry_for=0.2), [Unavailable("503")] * 3
+    fake, errors = FakeCluster(retry_for=600), [Unavailable("503")] * 3
 
     async def result_tail(self, ref, element, size):
         if element == 1 and errors:
@@ -586,6 +593,8 @@ async def test_a_result_is_read_after_an_outage(task, monkeypatch):
         return b"[gridjobs result 1] 7\n[gridjobs result 1 end] 1\n"
 
     monkeypatch.setattr(FakeBackend, "result_tail", result_tail)
+    # Longer than retry_for, so that no single call rides the outage out.
+    monkeypatch.setattr(session, "_AFTER_OUTAGE", Backoff(3600))
     monkeypatch.setattr(gridjobs.lifecycle.ending, "_RETRY_SECONDS", 0.01)
     task.spec, task.clusters = JOB.replace(array=3), {"site": client_of(fake.connect())}
     assert (await task.finish()).outcome.result == [7, 7, 7]
@@ -625,7 +634,7 @@ async def test_a_task_that_could_send_nothing_is_cancelled_without_a_search_or_a
     assert "may still be running" not in log
 
 
-async def test_a_tasks_time_out_bounds_the_retries_of_its_submit(log):
+async def test_a_tasks_time_out_bounds_the_retries_of_its_submit(log, clock):
     patient = FakeCluster(retry_for=3600)
     patient.error = Unavailable("No space left on device")
     with pytest.raises(Unavailable, match="No space left"):

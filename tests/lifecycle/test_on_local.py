@@ -92,13 +92,15 @@ def test_a_bad_result_fails_the_job_by_name(run):
     assert error.value.outcome.cause == "staging"
 
 
-def test_work_longer_than_the_time_limit_goes_on_from_its_checkpoint(run):
+def test_work_longer_than_the_time_limit_goes_on_from_its_checkpoint(run, patient_timers, monkeypatch):
+    monkeypatch.setenv("PATH", patient_timers, prepend=":")
     script = """#!/bin/sh
     trap : USR1
     echo "$GRID_ATTEMPT" >>"$GRID_CHECKPOINT_DIR/runs"
     if [ "$GRID_ATTEMPT" = 3 ]; then
         echo "[$(paste -sd, "$GRID_CHECKPOINT_DIR/runs")]" >"$GRID_RESULT"; touch "$GRID_DONE_FILE"; exit
     fi
+    : >"$GRID_TMP/ready"
     until [ -e "$GRID_STOP_FILE" ]; do sleep 0.1; done
     [ "$GRID_ATTEMPT" = 1 ] && exit 75
     exit 0
