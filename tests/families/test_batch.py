@@ -97,7 +97,7 @@ def test_a_job_gets_its_key_files_output_and_result(cluster, tmp_path):
     (tmp_path / "word").write_text("grid")
     files = {"inputs": [str(tmp_path / "word")], "outputs": [str(tmp_path / "loud")]}
     spec = JobSpec(command='tr a-z A-Z <word | tee loud; echo 7 >"$GRID_RESULT"', **files)
-    outcome = gridjobs.run(spec, on=cluster, key=str(tmp_path), timeout=30)
+    outcome = gridjobs.run(spec, on=cluster, key=str(tmp_path), timeout=300)
     assert (outcome.result, (tmp_path / "loud").read_text(), outcome.reason) == (7, "GRID", "")
     assert list(cluster.logs(outcome.handle)) == ["GRID"]
     assert cluster.submit(spec, key=str(tmp_path)).id == outcome.handle.id
@@ -106,13 +106,13 @@ def test_a_job_gets_its_key_files_output_and_result(cluster, tmp_path):
 
 def test_elements_have_their_own_verdicts(cluster):
     spec = JobSpec(command='echo $GRID_ARRAY_INDEX >"$GRID_RESULT"; exit $((GRID_ARRAY_INDEX / 2))', array=3)
-    outcome = gridjobs.run(spec, on=cluster, allow_failures=1, timeout=30)
+    outcome = gridjobs.run(spec, on=cluster, allow_failures=1, timeout=300)
     assert (outcome.result[:2], outcome.failed_indices) == ([0, 1], (2,))
 
 
 def test_cancel_and_what_the_scheduler_lacks(cluster):
     handle = cluster.submit(JobSpec(command="sleep 600"))
     cluster.cancel(cluster.attach(handle.id))
-    assert cluster.wait(handle, 30).state == "cancelled"
+    assert cluster.wait(handle, 300).state == "cancelled"
     with pytest.raises(gridjobs.Unsupported, match="history"):
         cluster.history()

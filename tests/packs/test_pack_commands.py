@@ -1,5 +1,6 @@
 """Packs of commands, with real processes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -33,6 +34,11 @@ def ran(folder):
     return Counter(map(int, (folder / "ran").read_text().split()))
 
 
+def say(words):
+    """Return shell that prints the words, and waits until the pack's log has them and so all that came before."""
+    return f'echo {words}; until grep -rqs "^.$GRID_ARRAY_INDEX. {words}" state; do sleep 0.1; done'
+
+
 def causes(status):
     return {index: item.cause for index, item in status.elements.items()}
 
@@ -62,10 +68,12 @@ def test_busy_slots_do_not_mix_their_lines(run, cluster):
     assert Counter(cluster.logs(outcome.handle)) == {f"[{index}] {str(index) * 3000}": 40 for index in range(8)}
 
 
-def test_each_element_has_its_own_end(run):
-    line = """case $GRID_ARRAY_INDEX in
-        0) exit 3 ;; 1) kill -SEGV $$ ;; 2) exit 139 ;; 3) trap 'exit 0' TERM; sleep 60 & wait ;;
-        4) echo '{' >"$GRID_RESULT" ;; 5) head -c 70000 /dev/zero >"$GRID_RESULT" ;; 6) true >"$GRID_RESULT" ;;
+def test_each_element_has_its_own_end(run, ticking):
+    other_slot_is_done = '[ -s "$GRID_TMP/../tally" ]'
+    line = f"""case $GRID_ARRAY_INDEX in
+        0) exit 3 ;; 1) kill -SEGV $$ ;; 2) exit 139 ;;
+        3) trap 'exit 0' TERM; until {other_slot_is_done}; do sleep 0.1; done; touch {ticking}; sleep 60 & wait ;;
+        4) echo '{{' >"$GRID_RESULT" ;; 5) head -c 70000 /dev/zero >"$GRID_RESULT" ;; 6) true >"$GRID_RESULT" ;;
     esac"""
     items = run(line, 8, Pack(size=8, slots=2), time_limit="3s").jobs[0].elements
     assert [(item.cause, item.exit_code) for item in items.values()] == [
@@ -121,7 +129,7 @@ def test_progress_shows_while_the_pack_runs_and_a_cancel_keeps_what_is_done(clus
 
 
 def test_a_pack_that_dies_fails_those_in_flight_and_never_starts_the_rest(cluster):
-    spec = JobSpec(command=f'[ "$GRID_ARRAY_INDEX" != 1 ] || {{ echo last words; sleep 1; {KILL_THE_JOB}; }}', array=6)
+    spec = JobSpec(command=f'[ "$GRID_ARRAY_INDEX" != 1 ] || {{ {say("last words")}; {KILL_THE_JOB}; }}', array=6)
     with pytest.raises(JobFailed, match=r"(?s)Element 1 was killed by a signal.*last words") as failure:
         gridjobs.run(spec, on=cluster, pack=4)
     unreached = dict.fromkeys((2, 3), Cause.NEVER_STARTED)
@@ -130,8 +138,9 @@ def test_a_pack_that_dies_fails_those_in_flight_and_never_starts_the_rest(cluste
 
 
 def test_under_resubmit_only_the_unfinished_run_again_each_with_its_remedy(run, tmp_path):
-    hog = f"{sys.executable} -c 'import time; data = b\"x\" * 150_000_000; time.sleep(3)'"
-    line = f'[ "$GRID_ARRAY_INDEX" != 1 ] || {hog}; {NOTE}; echo "$GRID_ARRAY_INDEX" >"$GRID_RESULT"'
+    hold = 'import sys, time; data = b"x" * 150_000_000; time.sleep(120 if sys.argv[1] == "1" else 1)'
+    hog = f"{say('hungry')}; {sys.executable} -c '{hold}' $GRID_ATTEMPT"
+    line = f'[ "$GRID_ARRAY_INDEX" != 1 ] || {{ {hog}; }}; {NOTE}; echo "$GRID_ARRAY_INDEX" >"$GRID_RESULT"'
     outcome = run(line, 4, 4, {"resubmit": {"attempts": 2, "memory_factor": 4}}, memory="100M")
     assert (outcome.result, ran(tmp_path)) == ([0, 1, 2, 3], dict.fromkeys(range(4), 1))
     assert [causes(job) for job in outcome.jobs] == [
@@ -149,12 +158,13 @@ def test_a_retry_of_the_task_runs_only_what_has_failed_whatever_pack_is_now(clus
     assert ran(tmp_path) == {**dict.fromkeys(range(6), 1), 3: 2}
 
 
+@pytest.mark.usefixtures("ticking")
 def test_a_pack_that_is_ended_at_its_time_limit_hands_on_the_rest(run, tmp_path, monkeypatch):
     async def partitions_limit(*_):
         return timedelta(seconds=8)
 
     monkeypatch.setattr(layout, "longest_time", partitions_limit)
-    line = f"case $GRID_ARRAY_INDEX$GRID_ATTEMPT in 01) sleep 1.2 ;; 11) sleep 60 ;; esac; {NOTE}"
+    line = f"case $GRID_ARRAY_INDEX$GRID_ATTEMPT in 11) sleep 60 ;; esac; {NOTE}"
     outcome = run(line, 4, 4, time_limit="8s")
     assert (outcome.state, ran(tmp_path)) == ("succeeded", dict.fromkeys(range(4), 1))
     assert len(outcome.jobs) > 1
@@ -199,9 +209,12 @@ def test_no_element_outlives_a_kill_of_the_jobs_process_group(tmp_path):
         ["sh", "-c", job_script(job)], cwd=tmp_path, env={"TMPDIR": tmp_path}, start_new_session=True
     ) as script:
         pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
-        eventually(lambda: any(path.read_text() for path in tmp_path.glob("grid.*/at0")))
+        element = psutil.Process(pid)
+        for note in ("at0", "pid0"):
+            eventually(lambda note=note: any(path.read_text() for path in tmp_path.glob(f"grid.*/{note}")))
         os.killpg(script.pid, signal.SIGKILL)
-    eventually(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        eventually(lambda: element.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_a_suspended_element_has_not_ended(cluster, tmp_path):
@@ -222,6 +235,8 @@ def test_a_signal_to_the_job_reaches_the_element_and_harms_no_slot(cluster, tmp_
     )
     handle = block_on(task.advance()).outcome.handle
     eventually((tmp_path / "pid").exists)
+    # What writes the log has set its traps too.
+    eventually(lambda: cluster.status(handle).reason == "2 queued, 1 running")
     cluster.signal(handle, "USR1")
     assert cluster.wait(handle).reason == "3 succeeded"
 

@@ -30,13 +30,17 @@ def test_a_slot_has_one_interpreter_and_each_call_its_own_arguments_index_and_fo
     assert sorted(cluster.logs(outcome.handle)) == sorted(f"[{n}] I am {n} too" for n in range(40))
 
 
-def test_a_call_that_takes_the_interpreter_with_it_fails_alone(cluster):
+def test_a_call_that_takes_the_interpreter_with_it_fails_alone(cluster, ticking):
+    clock = str(ticking)
+
     def call(how):
         if how == "segfault":
             os.kill(os.getpid(), signal.SIGSEGV)
         if how == "late":
-            signal.signal(signal.SIGTERM, lambda *_: None)
-            time.sleep(6)
+            signal.signal(signal.SIGTERM, lambda *_: os.remove(clock))
+            open(clock, "w").close()
+            while os.path.exists(clock):
+                time.sleep(0.1)
         if how == "exit":
             os._exit(4)
         return 1 / len(how) if how != "set" else {1}
