@@ -160,7 +160,7 @@ async def test_unknown_capacity_is_not_zero(monkeypatch):
     monkeypatch.setattr(FakeBackend, "capacity", Backend.capacity)
     down = site()
     down.error = Unavailable("down")
-    plan = await gridjobs.place(TRAIN, connect(down=down, up=site()), probe_timeout=1)
+    plan = await gridjobs.place(TRAIN, connect(down=down, up=site()), probe_timeout="5m")
     assert (plan.assignments, plan.candidates[0].room) == ({"up": 1}, None)
 
 

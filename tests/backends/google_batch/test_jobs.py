@@ -116,7 +116,7 @@ async def test_only_failed_elements_run_again(server, cluster):
 
 async def test_a_failed_array_waits_for_its_tasks_to_be_known(server, connect, monkeypatch):
     server.paused = server.quirks.tasks_unknown = True
-    async with connect(retry_for=0) as cluster:
+    async with connect(retry_for=0, lost_after=0) as cluster:
         handle = await cluster.submit(job("true", array=2))
         (made,) = server.created
         made.move(JOB.RUNNING)

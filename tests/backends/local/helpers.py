@@ -48,9 +48,15 @@ def alive(process):
 
 
 def background(state="state"):
-    """Return the dispatcher and the supervisors of a state folder."""
+    """Return the dispatcher and the supervisors of a state folder, by age, as their ids wrap round."""
     mark = ["gridjobs-local", str(Path(state).absolute())]
-    return [process for process in psutil.process_iter(["cmdline"]) if (process.info["cmdline"] or [])[4:6] == mark]
+    born = {}
+    # Not process_iter, whose cache may still hold the process that had an id before.
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(pid)).cmdline()[4:6] == mark:
+                born[process] = process.create_time()
+    return sorted(born, key=born.get)
 
 
 def kill_dispatcher(state="state"):

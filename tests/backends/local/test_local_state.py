@@ -117,9 +117,11 @@ def test_listing_and_delete(local):
 @pytest.mark.slow
 def test_old_jobs_are_pruned(connect):
     local = connect()
-    kept, old = finish(local, "true"), finish(connect(keep_for=0), "true")
+    # Only an idle dispatcher prunes, so the first job keeps the second on record until its end has been seen.
+    kept, old = local.submit(gated("go")), finish(connect(keep_for=0), "true")
+    Path("go").touch()
     eventually(lambda: not Path(old.native["folder"]).exists())
-    assert [status.handle for status in local.history()] == [kept.handle]
+    assert [(status.handle, status.state) for status in local.history()] == [(kept, "succeeded")]
 
 
 def test_where_the_state_lives(monkeypatch, tmp_path):

@@ -82,7 +82,8 @@ async def test_a_local_command_gets_the_given_environment_and_a_silent_login(tmp
 
 async def test_cancelling_a_local_command_ends_its_children(tmp_path):
     note = tmp_path / "pid"
-    call = asyncio.create_task(LocalHost().run(["sh", "-c", f"sleep 600 & echo $! >{note}; wait"]))
+    # Its input ends only once the call is past starting it.
+    call = asyncio.create_task(LocalHost().run(["sh", "-c", f"cat; sleep 600 & echo $! >{note}; wait"]))
     child = psutil.Process(int(await asyncio.to_thread(eventually, lambda: note.exists() and note.read_text())))
     call.cancel()
     await asyncio.wait([call])
