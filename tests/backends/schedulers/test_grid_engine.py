@@ -98,8 +98,8 @@ async def test_a_parked_job_fails_with_its_reason_and_leaves_the_queue(lab, clus
 
 
 async def test_a_job_that_somebody_deletes_is_cancelled(lab, cluster):
-    handle = await cluster.submit(JobSpec(command="sleep 900"))
-    await cluster.wait(handle, 400, until="running")
+    handle = await cluster.submit(JobSpec(command="echo begun; sleep 900"))
+    await until(lambda: lines_of(cluster, handle))
     lab.run("qdel", handle.id)
     assert (await cluster.wait(handle, 400)).state == "cancelled"
 

@@ -12,6 +12,13 @@ def _settle_quickly(monkeypatch):
     monkeypatch.setattr(SlurmBackend, "settle_time", 0.2)
 
 
+@pytest.fixture
+def patient_with_accounting(monkeypatch):
+    """For causes that only the database knows. A status waits two seconds for it, and a busy one takes longer."""
+    monkeypatch.setattr("gridjobs.families.batch.tracker._USAGE_PAUSES", (0.2, 0.5, *[1.0] * 60))
+    monkeypatch.setattr("gridjobs.families.batch.tracker._USAGE_TIMEOUT", 120)
+
+
 @pytest.fixture(scope="session")
 def routes(request):
     with Routes(lambda release: request.getfixturevalue({"24": "slurm", "22": "old_slurm"}[release])) as routes:

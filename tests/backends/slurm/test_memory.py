@@ -6,6 +6,7 @@ import pytest
 
 import gridjobs
 from gridjobs import Cause, JobSpec, Pack
+from gridjobs.backends.slurm.records import parse_bytes
 from tests.backends.slurm.routes import Routes, finish, until
 from tests.support.slurm import memory_lab, slurm_lab, using
 
@@ -19,6 +20,7 @@ def enforcing():
         yield routes
 
 
+@pytest.mark.usefixtures("patient_with_accounting")
 async def test_a_rank_that_passes_its_memory_is_the_jobs_cause(enforcing):
     async def scenario(cluster, route):
         status, _ = await finish(
@@ -30,6 +32,7 @@ async def test_a_rank_that_passes_its_memory_is_the_jobs_cause(enforcing):
     await enforcing.each(scenario, WAYS)
 
 
+@pytest.mark.usefixtures("patient_with_accounting")
 async def test_a_job_that_slurm_kills_for_what_it_has_seen_it_use():
     async def scenario(cluster, route):
         assert (await finish(cluster, command=using(150, seconds=60), memory="50M"))[0].cause is Cause.OUT_OF_MEMORY
@@ -52,12 +55,22 @@ async def test_in_a_pack_only_the_element_that_was_killed_runs_again_with_more(e
 
 
 async def test_right_size_starts_from_the_accounting_history(enforcing):
+    hold = 'import os, time\ndata = b"x" * (100 << 20)\nwhile not os.path.exists("seen"): time.sleep(0.2)'
+
     async def scenario(cluster, route):
-        spec = JobSpec(name=uuid.uuid4().hex, command=using(100), memory="4G", time_limit="2h")
-        for handle in [await cluster.submit(spec) for _ in range(2)]:
+        spec = JobSpec(name=uuid.uuid4().hex, command=f"python3 -c '{hold}'", memory="4G", time_limit="2h")
+        handles = [await cluster.submit(spec) for _ in range(2)]
+        for handle in handles:
+            await until(lambda handle=handle: is_seen(route, handle))
+        (route.workdir / "seen").touch()
+        for handle in handles:
             await until(lambda handle=handle: measured(cluster, handle))
         job = await route.show((await gridjobs.arun(spec, on=cluster, right_size={"min_runs": 2})).handle.id)
         assert (job["MinMemoryNode"] in ("128M", "144M", "160M"), job["TimeLimit"]) == (True, "00:05:00")
+
+    async def is_seen(route, handle):
+        peak = await route.run("sh", "-c", f"sstat -nP --noconvert -oMaxRSS -j{handle.id}.batch; true")
+        return peak.strip() and parse_bytes(peak.strip()) >= 100 << 20
 
     async def measured(cluster, handle):
         return (usage := (await cluster.wait(handle)).usage) and usage.peak_memory

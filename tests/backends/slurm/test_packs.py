@@ -57,7 +57,8 @@ async def test_a_pack_hands_on_what_the_partition_has_no_time_for(routes):
         partition = f"p{uuid.uuid4().hex[:8]}"
         await route.run("scontrol", "create", f"PartitionName={partition}", "Nodes=ALL", "MaxTime=1")
         try:
-            line = 'echo "$GRID_ARRAY_INDEX" >>ran; [ "$GRID_ATTEMPT" != 1 ] || sleep 28'
+            until_time_is_short = 'until [ -e "$GRID_TMP/../short" ]; do sleep 0.5; done; sleep 2'
+            line = f'echo "$GRID_ARRAY_INDEX" >>ran; [ "$GRID_ATTEMPT" != 1 ] || {{ {until_time_is_short}; }}'
             spec = JobSpec(command=line, array=4, partition=partition, time_limit="1m", memory="50M")
             outcome = await gridjobs.arun(spec, on=cluster, pack=4)
         finally:

@@ -90,6 +90,8 @@ async def test_an_expiring_token_is_read_again(routes, tmp_path, monkeypatch):
         handle = await cluster.submit(JobSpec(command="true", options={"slurm": {"hold": True}}))
         file = tmp_path / uuid.uuid4().hex
         file.write_text(await route.run("scontrol", "token", "lifespan=1"))
+        # Only the first is short, or a stall could outlast each new one too.
+        lifespan = f"$(mkdir {file}.asked 2>/dev/null && echo 4 || echo 3600)"
 
         async def has_expired():
             try:
@@ -100,7 +102,7 @@ async def test_an_expiring_token_is_read_again(routes, tmp_path, monkeypatch):
         async with (
             route.connect(token=None, token_file=str(file)) as by_file,
             route.connect(
-                token=None, token_command=f"echo Welcome; {route.lab.folder}/bin/scontrol token lifespan=4"
+                token=None, token_command=f"echo Welcome; {route.lab.folder}/bin/scontrol token lifespan={lifespan}"
             ) as by_command,
         ):
             assert "expired" in await until(has_expired)

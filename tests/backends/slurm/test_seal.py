@@ -324,8 +324,12 @@ async def test_an_array_is_split_by_size_and_a_script_that_is_too_long_is_refuse
 async def test_a_name_of_many_bytes_keeps_its_marks_in_the_history(routes):
     async def scenario(cluster, route):
         handle = await cluster.submit(JobSpec(command="true", name="实验" * 40), key := new_name())
-        name = await until(lambda: route.run("sacct", "-nPX", f"-j{handle.id}", "-ojobname"))
-        assert token_of(key) in name
+
+        async def stored_name():
+            # The database's name for a job of which it has heard only in part.
+            return (await route.run("sacct", "-nPX", f"-j{handle.id}", "-ojobname")).strip().removeprefix("allocation")
+
+        assert token_of(key) in await until(stored_name)
         assert "实验" * 38 in str(cluster.render(JobSpec(command="true", name="实验" * 38))["command"])
 
     await routes.each(scenario, ONE)

@@ -288,8 +288,9 @@ async def test_a_filters_refusal_is_no_outage_and_its_notice_is_logged(lab, site
 
 async def test_a_cancel_says_who_it_was(site):
     async def scenario(cluster, route):
-        handle = await cluster.submit(JobSpec(command="sleep 600"))
-        await cluster.wait(handle, until="running")
+        handle = await cluster.submit(JobSpec(command="touch begun; sleep 600"))
+        # Root's cancel of a job that is still being launched looks like a failed launch.
+        await until(lambda: asyncio.to_thread((route.workdir / "begun").exists))
         await route.run("scancel", handle.id)
 
         async def reason():
@@ -310,13 +311,19 @@ async def test_a_limit_of_zero_is_a_refusal_also_beside_a_job_of_another_account
             await cluster.submit(JobSpec(command="true"))
         await cluster.cancel(other)
 
+    def controller_has_it():
+        return f"{limit}=0(" in lab.run("scontrol", "show", "assoc_mgr", "flags=assoc")
+
     lab.run("sacctmgr", "-i", "modify", *whose, "set", f"{limit}=0")
     try:
+        eventually(controller_has_it)
         await site.each(scenario, AS_A_USER)
     finally:
         lab.run("sacctmgr", "-i", "modify", *whose, "set", f"{limit}=-1")
+        eventually(lambda: not controller_has_it())
 
 
+@pytest.mark.usefixtures("patient_with_accounting")
 @pytest.mark.parametrize("way", WAYS[:2])
 @pytest.mark.parametrize("requeue", [True, False])
 async def test_a_failed_prolog_is_a_node_failure_and_the_next_attempt_runs(lab, site, replace_file, way, requeue):

@@ -53,7 +53,8 @@ def overdue(routes):
     async def scenario(cluster, route):
         handle = await cluster.submit(JobSpec(command="sleep 600", time_limit="5m"))
         await cluster.wait(handle, until="running")
-        await route.run("scontrol", "update", f"job={handle.id}", "EndTime=now+1")
+        # Slurm refuses an end that has passed by the time it hears of it.
+        await route.run("scontrol", "update", f"job={handle.id}", "EndTime=now+30")
         return route, handle
 
     return asyncio.run(routes.each(scenario, BOTH_WAYS))
@@ -63,7 +64,13 @@ async def purged(route, *handles):
     async def gone():
         return not {handle.id for handle in handles} & set((await route.run("squeue", "-h", "-tall", "-o%F")).split())
 
+    async def accounted():
+        rows = await route.run("sacct", "-nPX", f"-j{','.join(h.id for h in handles)}", "-ojobid,jobname,end")
+        has_all = all(re.search(rf"(?m)^{handle.id}[_|]", rows) for handle in handles)
+        return has_all and not re.search(r"\|(allocation|Unknown)", rows)
+
     await until(gone, every=1)
+    await until(accounted)
 
 
 @pytest.mark.usefixtures("overdue")
@@ -136,6 +143,11 @@ async def test_jobs_above_the_submit_limit_wait_for_room_and_impossible_ones_fai
         handles = [first, *await asyncio.gather(*submits)]
         assert {status.state for status in await asyncio.gather(*map(cluster.wait, handles))} == {JobState.SUCCEEDED}
         await route.run("sacctmgr", "-i", "modify", "user", "labuser", "set", "MaxSubmitJobs=3")
+
+        async def controller_has_it():
+            return "MaxSubmitJobs=3(" in await route.run("scontrol", "show", "assoc_mgr", "flags=assoc")
+
+        await until(controller_has_it)
         async with route.connect(weight=2) as fresh:
             with pytest.raises(Rejected, match="alone is above"):
                 await fresh.submit(spec.replace(array=4))
@@ -222,6 +234,15 @@ async def test_a_new_key_needs_no_listing_of_the_day_and_one_without_a_folder_is
 
 
 async def test_purged_jobs_and_their_keys_come_from_the_history(sites):
+    """From here on, the labs keep their ended jobs."""
+
+    def stop_the_database(lab):
+        # Without it, an ended job must stay in the controller until a poll has seen it.
+        with (lab.folder / "etc/slurm.conf").open("a") as conf:
+            conf.write("MinJobAge=3600\n")
+        lab.stop("slurmctld"), lab.start("slurmctld")
+        lab.stop("slurmdbd")
+
     async def scenario(cluster, route):
         name = uuid.uuid4().hex
         specs = [JobSpec(command=line, name=name) for line in ("echo fine", "exit 3")]
@@ -261,7 +282,7 @@ async def test_purged_jobs_and_their_keys_come_from_the_history(sites):
 
     ended = await sites.each(scenario, BOTH_WAYS)
     labs = {route.lab for route, _, _ in ended}
-    await asyncio.gather(*(asyncio.to_thread(lab.stop, "slurmdbd") for lab in labs))
+    await asyncio.gather(*(asyncio.to_thread(stop_the_database, lab) for lab in labs))
     try:
         await asyncio.gather(*(while_the_database_is_down(*case) for case in ended))
     finally:
@@ -310,7 +331,8 @@ async def test_without_accounting_verdicts_are_right_and_a_forgotten_job_is_lost
         for daemon in ("slurmrestd", "slurmctld", "slurmdbd"):
             lab.stop(daemon)
         conf = lab.folder / "etc/slurm.conf"
-        conf.write_text(re.sub(r"(?m)^AccountingStorage.*\n", "", conf.read_text()))
+        # With no history, an ended job must stay in the controller until a poll has seen it.
+        conf.write_text(re.sub(r"(?m)^AccountingStorage.*\n", "", conf.read_text()) + "MinJobAge=3600\n")
         for daemon in ("slurmctld", "slurmrestd"):
             lab.start(daemon)
 

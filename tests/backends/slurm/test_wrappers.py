@@ -137,7 +137,7 @@ if [ -n "$there" ]; then real "$@" | sed 's/\\^|\\^lab\\^|\\^/^|^c2^|^/'; else r
     if known_from == "the history":
         changes = {}
         shutil.rmtree(f"{cluster._client.settings.workdir}/.gridjobs/clusters1")
-        eventually(lambda: "COMPLETED" in slurm.run("sacct", "-nX", f"-j{handle.id}"))
+        eventually(lambda: f"COMPLETED|{name}" in slurm.run("sacct", "-nPX", f"-j{handle.id}", "-ostate,jobname"))
     async with gridjobs.Cluster(cluster._client.settings.model_copy(update=changes)) as other:
         assert await other.submit(spec, name) == handle
     assert list(slurm.jobs_named(name)) == [handle.id]
