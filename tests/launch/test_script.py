@@ -2,6 +2,7 @@ import os
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -114,6 +115,14 @@ def test_a_forwarded_signal_reaches_the_program(start, tmp_path):
     eventually((tmp_path / "ready").exists)
     process.send_signal(signal.SIGUSR1)
     assert (unmarked(process.communicate(timeout=60)[0]), process.returncode) == ("got\nend 5\n", 5)
+
+
+@pytest.mark.parametrize("stage", [Stage(forward=["TERM"]), Stage(forward=["TERM"], ends_by="TERM")])
+def test_a_signal_that_comes_while_the_program_is_started_reaches_it(run, patient_timers, stage):
+    # The script tries `env` just before it starts the program.
+    (env := Path(patient_timers, "env")).write_text('#!/bin/sh\nkill -s TERM "$PPID"; exit 1\n')
+    env.chmod(0o755)
+    assert run(stage, command=': >"$GRID_TMP/ready"; exec sleep 300')[1] in (143, -signal.SIGTERM)
 
 
 @pytest.mark.parametrize(("ending", "code"), [("true", 75), ('touch "$GRID_DONE_FILE"', 0), ("exit 2", 2)])

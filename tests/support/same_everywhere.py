@@ -37,10 +37,11 @@ class SameEverywhere:
             "exit 99": (Cause.EXIT_CODE, 99),
             "exit 100": (Cause.EXIT_CODE, 100),
             "exit 137": (Cause.EXIT_CODE, 137),
-            "kill -9 $$": (Cause.SIGNAL, 137),
+            # A shell tells a signal from `exit 137` only if it is waiting by then.
+            "sleep 2; kill -9 $$": (Cause.SIGNAL, 137),
             "trap 'exit 0' TERM; echo begun; sleep 200 & wait": (Cause.TIME_LIMIT, None),
         }
-        limits = {line: "4s" if "sleep" in line else None for line in endings}
+        limits = {line: "4s" if "trap" in line else None for line in endings}
         jobs = await asyncio.gather(*(ended(cluster, command=line, time_limit=limits[line]) for line in endings))
         assert [(job.state, job.cause, job.exit_code) for job in jobs] == [("failed", *end) for end in endings.values()]
         assert "begun" in await lines_of(cluster, jobs[-1])

@@ -279,6 +279,10 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
     if not stage.forward and job.warn_after is None and stage.kill_after is None:
         yield f'{{ (exec {program} 2>&3 3>&-); grid_code=$?; }} 3>&2 2>"$GRID_TMP/note"'
         return
+    # A signal that comes before the program's pid is known is noted, and raised again once it can be passed on.
+    passed_on = dict.fromkeys(filter(None, (*stage.forward, stage.ends_by)))
+    yield from ["grid_early="] if passed_on else ()
+    yield from (f"trap 'grid_early=\"$grid_early {name}\"' {name}" for name in passed_on)
     # A shell gives a background program no input, and makes it deaf to two signals. `trap` undoes that only in bash.
     yield "grid_env='env --default-signal=INT,QUIT'; $grid_env true 2>/dev/null || grid_env="
     yield f"{{ (trap - INT QUIT; exec $grid_env {program} <&3 3<&-) & }} 3<&0; grid_pid=$!"
@@ -286,6 +290,9 @@ def _run_lines(job: Submission, stage: Stage) -> Iterator[str]:
     if name := stage.ends_by:
         to_all = f"{{ kill -s {name} $(grid_tree $grid_pid); }} 2>/dev/null"
         yield from (_TREE, f"grid_taken=; trap 'grid_woken=1; grid_taken=1; {to_all}' {name}")
+    if passed_on:
+        # Just after the fork, the child still has our traps, and would swallow it.
+        yield 'for grid_name in $grid_early; do sleep 1; kill -s "$grid_name" $$; done'
     if job.warn_after is not None:
         yield _timer("grid_warner", job.warn_after, ': >"$GRID_STOP_FILE"; kill -s USR1 $grid_pid')
     if stage.kill_after is not None:

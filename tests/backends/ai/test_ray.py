@@ -45,7 +45,7 @@ async def test_each_kind_of_end_is_explained(ray):
 
         late, killed, broken, binary = await asyncio.gather(
             end("sleep 300", time_limit="1s"),
-            end("kill -9 $$"),
+            end("sleep 2; kill -9 $$"),
             end("true", options={"ray": {"runtime_env": {"pip": 7}}}),
             end(r"""printf 'a\377b\n'; echo 7 >"$GRID_RESULT" """, labels={"kind": "binary"}, env={"HIDE": "me"}),
         )
