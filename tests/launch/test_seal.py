@@ -79,6 +79,13 @@ def test_one_twin_wins_a_whole_array_and_the_others_end_in_silence(start, tmp_pa
     assert seal.owner_in((tmp_path / "seals" / TOKEN / "claim").read_bytes()) == winner
 
 
+def test_a_claim_can_be_read_as_soon_as_it_bars_others(run, tmp_path):
+    (ln := tmp_path / "ln").write_text('#!/bin/sh\n/bin/ln "$@" && cat "$3" >"$HOME/seen"\n')
+    ln.chmod(0o755)
+    assert run(script(SHARED, command="echo ran"), PATH=f"{tmp_path}:{os.defpath}", ID="7") == (b"ran\n", 0)
+    assert seal.owner_in((tmp_path / "seen").read_bytes()) == "7"
+
+
 def test_a_requeued_winner_runs_again_and_a_stale_claim_is_passed_over(run):
     text = script(SHARED, command="echo ran")
     assert [run(text, ID=job) for job in "112"] == [(b"ran\n", 0), (b"ran\n", 0), (b"", seal.TWIN_CODE)]

@@ -54,12 +54,14 @@ def is_cut(script: str, token: str) -> bool:
 
 
 # The claim is a link, as that is made in one step with its content, and takes no room on a full disk. The file that
-# it points to lets the submitter read it. One that the submitter wrote, to bar a cancelled key, is a plain file.
+# it points to lets the submitter read it, and so is written first. One that the submitter wrote, to bar a cancelled
+# key, is a plain file.
 _CLAIM = f"""\
 grid_me=$grid_job.$(date +%s); grid_claim=$grid_seal/{CLAIM}
 while {{
   [ -d "$grid_seal" ] || mkdir -p "$grid_seal"
-  if ln -s "$grid_me" "$grid_claim"; then grid_owner=$grid_me; echo "$grid_me" >"$grid_seal/$grid_me"
+  [ -L "$grid_claim" ] || [ -e "$grid_claim" ] || echo "$grid_me" >"$grid_seal/$grid_me"
+  if ln -s "$grid_me" "$grid_claim"; then grid_owner=$grid_me
   else grid_owner=$(readlink "$grid_claim" || cat "$grid_claim") || grid_owner=none; fi
   [ "${{grid_owner%.*}}" != "$grid_job" ] && [ "${{grid_owner##*.}}" -lt "$grid_stale" ]
 }} 2>/dev/null; do grid_claim=$grid_claim+; done"""

@@ -169,8 +169,6 @@ def test_of_twins_one_runs_and_each_handle_stands_for_it(site, cluster, job, tmp
     site.paused = True
     handles = [twin(cluster, job(f'echo ran | tee -a {tmp_path}/runs; echo 7 >"$GRID_RESULT"')) for _ in range(3)]
     site.resume()
-    # The winner's claim bars the others a moment before it can be read.
-    eventually((tmp_path / "runs").exists)
     statuses = [cluster.wait(handle, 60) for handle in handles]
     assert len({status.handle for status in statuses}) == 1
     assert [(s.result, list(cluster.logs(h))) for s, h in zip(statuses, handles, strict=True)] == [(7, ["ran"])] * 3
