@@ -330,7 +330,7 @@ class BackendConformance:
     ) -> None:
         actions = _backend(cluster).capabilities.actions - target.lacks
         for action in actions & {"jobs", "history"}:
-            deadline = time.monotonic() + 30
+            deadline = time.monotonic() + target.timeout
             while sleeper.id not in [s.handle.id for s in getattr(cluster, action)(state="running", since="1h")]:
                 assert time.monotonic() < deadline, f"{action}() never showed the job"
                 time.sleep(0.2)

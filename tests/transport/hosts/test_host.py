@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import stat
+import time
 
 import psutil
 import pytest
@@ -80,11 +81,16 @@ async def test_a_local_command_gets_the_given_environment_and_a_silent_login(tmp
     assert (done.code, done.out, done.err) == (0, "lab\n", "")
 
 
-async def test_cancelling_a_local_command_ends_its_children(tmp_path):
-    note = tmp_path / "pid"
+@pytest.mark.parametrize("moment", ["starting", "running"])
+async def test_cancelling_a_local_command_ends_its_children(tmp_path, moment):
+    note, line = tmp_path / "pid", f"sleep 600 & echo $! >{tmp_path}/pid; wait"
     # Its input ends only once the call is past starting it.
-    call = asyncio.create_task(LocalHost().run(["sh", "-c", f"cat; sleep 600 & echo $! >{note}; wait"]))
-    child = psutil.Process(int(await asyncio.to_thread(eventually, lambda: note.exists() and note.read_text())))
+    call = asyncio.create_task(LocalHost().run(["sh", "-c", f"cat; {line}" if moment == "running" else line]))
+    # One turn of the loop at a time, so that the cancel comes in the first after the program has begun.
+    while not (note.exists() and note.read_text()):
+        await asyncio.sleep(0)
+        time.sleep(0.1)
+    child = psutil.Process(int(note.read_text()))
     call.cancel()
     await asyncio.wait([call])
 

@@ -88,12 +88,8 @@ async def run_process(
     env: Mapping[str, str] | None = None,
 ) -> tuple[int, bytes]:
     """Return the exit code and stderr. After `TimeoutError` or cancellation, the program and its children are gone."""
-    pipe = asyncio.subprocess.PIPE
     try:
-        # A session of its own keeps it from the terminal, and so from prompts and from Ctrl-C.
-        process = await asyncio.create_subprocess_exec(
-            *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True, limit=CHUNK
-        )
+        process = await _start(argv, env)
     except (FileNotFoundError, NotADirectoryError):
         return 127, f"{argv[0]}: command not found\n".encode()
     except PermissionError:
@@ -105,11 +101,32 @@ async def run_process(
         errors = await exchange(process.stdin, process.stdout, process.stderr, source, sink, timeout, bulk=bulk)
         code = await asyncio.wait_for(process.wait(), timeout)
     except BaseException:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        # Reading to the end closes the pipes, unless a child that has left the group holds them.
-        with contextlib.suppress(TimeoutError, RuntimeError):
-            await asyncio.sleep(0)
-            await asyncio.wait_for(process.communicate(), 0.5)
+        await _kill(process)
         raise
     return code if code >= 0 else 128 - code, errors
+
+
+async def _start(argv: Sequence[str], env: Mapping[str, str] | None) -> asyncio.subprocess.Process:
+    pipe = asyncio.subprocess.PIPE
+    # A session of its own keeps it from the terminal, and so from prompts and from Ctrl-C.
+    starting = spawn(
+        asyncio.create_subprocess_exec(
+            *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True, limit=CHUNK
+        )
+    )
+    try:
+        # If this were cancelled, asyncio would kill the program alone, and wait for its children.
+        return await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        with contextlib.suppress(OSError):
+            await _kill(await starting)
+        raise
+
+
+async def _kill(process: asyncio.subprocess.Process) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    # Reading to the end closes the pipes, unless a child that has left the group holds them.
+    with contextlib.suppress(TimeoutError, RuntimeError):
+        await asyncio.sleep(0)
+        await asyncio.wait_for(process.communicate(), 0.5)
