@@ -107,6 +107,21 @@ async def test_a_queued_loser_shows_the_winner_and_a_cancel_covers_all_twins(rou
     await routes.each(scenario, SOME)
 
 
+async def test_a_job_that_could_not_be_launched_stands_for_the_twin_that_runs_in_its_place(routes):
+    async def scenario(cluster, route):
+        spec = JobSpec(command='echo 7 >"$GRID_RESULT"', name=new_name(), options={"slurm": {"hold": True}})
+        first, second = await twins(route, spec, 2)
+        await route.run("scontrol", "update", f"JobId={first.id}", "StdOut=/proc/nowhere/log")
+        await route.run("scontrol", "release", first.id)
+        await until(lambda: route.run("squeue", "-h", "-tfailed", f"-j{first.id}"))
+        assert (await cluster.status(first)).state is JobState.QUEUED
+        await route.run("scontrol", "release", second.id)
+        status = await cluster.wait(first)
+        assert (status.state, status.result) == (JobState.SUCCEEDED, 7)
+
+    await routes.each(scenario, SOME)
+
+
 async def test_a_twin_that_lands_after_the_cancel_does_not_run(routes):
     async def scenario(cluster, route):
         spec = JobSpec(command="touch ran", options={"slurm": {"hold": True}})

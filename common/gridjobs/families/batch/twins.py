@@ -33,6 +33,16 @@ def _stood_down(status: JobStatus) -> bool:
     return bool(codes) and codes <= {TWIN_CODE, CUT_CODE}
 
 
+def _was_not_launched(status: JobStatus) -> bool:
+    """Such a job has claimed nothing, so a twin may still run in its place."""
+    return status.cause is Cause.NEVER_STARTED and not _stood_down(status)
+
+
+def _never_ran(status: JobStatus) -> bool:
+    was_withdrawn = status.state is JobState.CANCELLED and status.started_at is None
+    return was_withdrawn or _stood_down(status) or _was_not_launched(status)
+
+
 class _OtherSpec(Exception):
     pass
 
@@ -75,7 +85,7 @@ class Twins:
                 continue
             if answer.state is JobState.QUEUED:
                 queued.append(ref)
-            elif _stood_down(answer) or (answer.state is JobState.CANCELLED and answer.started_at is None):
+            elif _never_ran(answer):
                 ended.append(ref)
         suspects = [
             ref for ref in (*ended, *self._next_of(queued)) if ref not in self._settled and ref.sealed is not False
@@ -114,7 +124,7 @@ class Twins:
         """Find out who has won a job's key, and say whether that changes the answer for it."""
         folder, before, stood_down = self._folder_of(ref), self.winner(ref), _stood_down(status)
         owner = await folder.owner() if folder else None
-        if owner == before.id or (owner is None and not stood_down):
+        if owner == before.id or (owner is None and not stood_down and not _was_not_launched(status)):
             self._remember(ref, before, for_good=owner is not None or status.state.ended)
             return False
         # The parts of a heterogeneous job share its name, and are no twins.
@@ -125,7 +135,8 @@ class Twins:
             if isinstance(answer, GridError):
                 raise answer
         known = {twin: answer for twin, answer in answers.items() if isinstance(answer, JobStatus)}
-        rivals = [twin for twin, answer in known.items() if owner or not _stood_down(answer)]
+        is_out = _stood_down if stood_down else _never_ran
+        rivals = [twin for twin, answer in known.items() if owner or not is_out(answer)]
         winner = min(rivals, key=lambda twin: _rank(known[twin]), default=others[0] if owner and stood_down else None)
         if winner is None:
             self._remember(ref, before, for_good=status.state.ended)
