@@ -31,7 +31,8 @@ def lab(gridengine):
 
 async def accounted(lab, job_id):
     async def has_it():
-        return lab.run("qacct", "-j", job_id, check=False)
+        # Until the first job is accounted, it prints a message instead.
+        return "jobnumber" in (text := lab.run("qacct", "-j", job_id, check=False)) and text
 
     return await until(has_it)
 
