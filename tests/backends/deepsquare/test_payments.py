@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from decimal import Decimal
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -201,7 +202,7 @@ async def test_a_transaction_that_would_never_be_mined_is_sent_again(network, cu
 
 
 async def _lost_submit(network, customer, jobs=1):
-    """Approve that many jobs, and lose the transaction for "key". Return what hands it to the node, under a nonce."""
+    """Approve that many jobs, and lose the transaction for "key". Return its fields, without a nonce."""
     network.chain.rpc("anvil_impersonateAccount", customer.address)
     network.chain.credit.send("approve", network.chain.scheduler.address, jobs * 100 * CREDIT, by=customer.address)
     with Withholding(network.chain.url) as slow:
@@ -209,14 +210,13 @@ async def _lost_submit(network, customer, jobs=1):
             with pytest.raises(Unavailable):
                 await cluster.submit(parked(), "key")
     call = slow.held[0][slow.held[0].index(abi.REQUEST_NEW_JOB.selector.hex()) :]
-    fields = FEES | {"from": customer.address, "to": network.chain.scheduler.address, "data": f"0x{call}"}
-    return lambda nonce: network.chain.rpc("eth_sendTransaction", fields | {"nonce": hex(nonce)})
+    return FEES | {"from": customer.address, "to": network.chain.scheduler.address, "data": f"0x{call}"}
 
 
 @pytest.mark.parametrize("lost", [None, "reply", "cancel"])
 async def test_a_twin_that_a_node_had_held_unseen_is_refunded(network, customer, proxy, proxied, lost):
     """The node loses the first of two transactions, whose sender dies. The second waits behind the gap."""
-    (await _lost_submit(network, customer, jobs=2))(nonce=2)
+    network.chain.rpc("eth_sendTransaction", await _lost_submit(network, customer, jobs=2) | {"nonce": "0x2"})
     if lost == "reply":
         proxy.fail("drop_reply", 4, sends(abi.REQUEST_NEW_JOB))
     elif lost == "cancel":
@@ -228,27 +228,34 @@ async def test_a_twin_that_a_node_had_held_unseen_is_refunded(network, customer,
 
 
 async def test_a_twin_whose_retry_crashed_is_refunded_by_the_next(network, customer, deepsquare):
-    land = await _lost_submit(network, customer, jobs=2)
-    land(nonce=1)
-    land(nonce=2)
+    lost = await _lost_submit(network, customer, jobs=2)
+    network.chain.transact(lost)
+    network.chain.transact(lost)
     handle = await deepsquare.submit(parked(), "key")
     assert [record.status for record in customer.jobs] == [PENDING, CANCELLED]
     assert (handle.id, customer.spent) == (f"0x{customer.jobs[0].jobId.hex()}", 100)
 
 
-@pytest.mark.parametrize(("balance", "command"), [(150, "true"), (1000, "echo second try")])
-async def test_a_job_that_lands_just_after_the_look_up_is_not_orphaned(network, monkeypatch, balance, command):
+@pytest.mark.parametrize(
+    ("balance", "command", "shows_late"), [(150, "true", False), (150, "true", True), (1000, "echo second try", False)]
+)
+async def test_a_job_that_lands_just_after_the_look_up_is_not_orphaned(
+    network, monkeypatch, balance, command, shows_late
+):
     """Neither the credits that it has taken nor a spec that has changed since may fail the task's retry."""
     customer = network.customer(balance)
-    land = await _lost_submit(network, customer)
+    lost = await _lost_submit(network, customer)
     async with gridjobs.connect(customer.url, **customer.settings) as cluster:
         backend = cluster._client.session.backend
         submit = backend.submit
 
         async def overtaken(submission):
-            land(nonce=1)
-            await until(lambda: customer.jobs)
-            return await submit(submission)
+            monkeypatch.setattr(backend, "submit", submit)
+            network.chain.transact(lost)
+            with monkeypatch.context() as patch:
+                if shows_late:
+                    patch.setattr(backend._ledger, "_records", AsyncMock(return_value=[None]))
+                return await submit(submission)
 
         monkeypatch.setattr(backend, "submit", overtaken)
         retry = submitter.Order(spec=parked().replace(command=command), key="key", any_spec=True)

@@ -149,6 +149,7 @@ class Chain:
         return reply["result"]
 
     def transact(self, fields):
+        """Return the receipt. While anvil mines, one read may see the new block and the next not; after it, all do."""
         sent = self.rpc("eth_sendTransaction", FEES | fields)
         deadline = time.monotonic() + 120
         while not (receipt := self.rpc("eth_getTransactionReceipt", sent)):

@@ -83,7 +83,7 @@ class DeepSquareBackend(Backend[DeepSquareSettings]):
             await self._check_terms(request)
             await self._weigh_prices(request, job.spec)
         except GridError as error:
-            # The credits may be short because this very job has just been paid for.
+            # The credits may be short because this very job has just been paid for. Only a look rules that out.
             if isinstance(error, Rejected) and (found := await self._read_back(job)):
                 return await self._take(job, found)
             raise type(error)(str(error), retry_after=error.retry_after) from None
@@ -97,15 +97,15 @@ class DeepSquareBackend(Backend[DeepSquareSettings]):
 
         if receipt := await self._wallet.transact(plan):
             existing = [(self._id_in(receipt), job.fingerprint)]
-        found = await self._read_back(job)
+        try:
+            found = await self._read_back(job)
+        except GridError as error:
+            log.debug("The account's new jobs could not be read: %s", error)
+            found = []
         return await self._take(job, found if found[1:] else existing)
 
     async def _read_back(self, job: Submission) -> list[tuple[bytes, str]]:
-        try:
-            return (await self._wallet.look(lambda block: self._marks.carrying([job.token], block)))[job.token]
-        except GridError as error:
-            log.debug("The account's new jobs could not be read: %s", error)
-            return []
+        return (await self._wallet.look(lambda block: self._marks.carrying([job.token], block)))[job.token]
 
     async def _take(self, job: Submission, found: Sequence[tuple[bytes, str]]) -> JobRef:
         await self._cancel_twins(found)
