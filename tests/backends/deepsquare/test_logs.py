@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import subprocess
 
 import grpc
@@ -86,6 +87,24 @@ async def test_a_read_ends_for_a_job_without_output_and_for_one_that_never_stops
     while not (await asyncio.wait([read], timeout=0.02))[0]:
         write(b"more")
     assert read.result().data.startswith(b"more\n")
+
+
+async def test_a_pause_before_lines_that_were_seen_earlier_is_no_end(monkeypatch):
+    lines = [b"one", b"---", b"two", b"---"]
+    with Logger() as logger:
+        async with reader(logger.url) as backend, reader(logger.url, request_timeout=0.2) as restarted:
+            write = functools.partial(logger.write, backend._wallet.address, JOB.id)
+            write(*lines)
+            _, cursor = await read_up_to(backend, None, b"two\n---\n")
+            logger._logs.clear()
+            monkeypatch.setattr(logs, "_LONG_SILENCE", 0.1)
+            write(*lines[:2])
+            asyncio.get_running_loop().call_later(1, write, *lines[2:])
+            assert (await backend.read(JOB, None, None, ended=True)).data.splitlines() == lines
+            logger._logs.clear()
+            monkeypatch.setattr(restarted._logs, "connect", backend._logs.connect)
+            with pytest.raises(Unavailable, match="silent after 0 of at least 4 lines"):
+                await restarted.read(JOB, None, cursor, ended=True)
 
 
 async def test_a_refusal_or_an_unreachable_logger_is_no_empty_output(served):

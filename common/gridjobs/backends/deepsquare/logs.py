@@ -1,7 +1,8 @@
 """Reads a job's output from grid-logger.
 
 Its stream replays a log from the start, one record for each line, and never ends. So a cursor counts records, a read
-ends at a silence, and a live job's stream stays open between reads.
+ends at a silence, and a live job's stream stays open between reads. A silence before a record that has been seen
+earlier is an outage, and no end.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ _SHORT_SILENCE = 0.15
 _LONG_SILENCE = 3.0
 _LONGEST_LIVE_READ = 10.0
 _UNUSED_FOR = 60.0
+_MOST_LENGTHS = 20_000
 
 
 @functools.cache
@@ -94,6 +96,7 @@ class Logs:
         self._wallet = wallet
         self._channel: Any = None
         self._resting: dict[tuple[str, int], _Stream] = {}
+        self._lengths: dict[str, int] = {}
 
     async def read(self, job_id: str, start: int, *, ended: bool) -> Chunk:
         stream = self._resting.pop((job_id, start), None) or await self._open(job_id)
@@ -101,14 +104,17 @@ class Logs:
             stream.expiry.cancel()
         keep = False
         try:
-            data, more = await self._collect(stream, start, ended)
+            data, more = await self._collect(stream, start, max(start, self._lengths.get(job_id, 0)), ended)
             keep = more or not ended
         except grpc.aio.AioRpcError as error:
             raise self._error(error) from None
         finally:
             if not keep:
                 stream.close()
-        cursor = max(start, stream.count)
+        cursor = stream.count
+        self._lengths[job_id] = max(cursor, self._lengths.pop(job_id, 0))
+        if len(self._lengths) > _MOST_LENGTHS:
+            del self._lengths[next(iter(self._lengths))]
         if keep:
             self._forget((job_id, cursor))
             self._resting[job_id, cursor] = stream
@@ -130,12 +136,14 @@ class Logs:
         if stream := self._resting.pop(key, None):
             stream.close()
 
-    async def _collect(self, stream: _Stream, start: int, ended: bool) -> tuple[bytes, bool]:
+    async def _collect(self, stream: _Stream, start: int, known: int, ended: bool) -> tuple[bytes, bool]:
         data, began, is_new = bytearray(), time.time(), stream.expiry is None
         while len(data) < _CHUNK_BYTES:
-            is_replaying = is_new and stream.count < max(start, 1)
-            expects_more = is_replaying or (ended and stream.last != _LAST_LINE)
-            if (record := await stream.record(_LONG_SILENCE if expects_more else _SHORT_SILENCE)) is None:
+            expects_more = (is_new and not stream.count) or (ended and stream.last != _LAST_LINE)
+            if stream.count < known:
+                if (record := await stream.record(self._settings.request_timeout)) is None:
+                    raise Unavailable(f"grid-logger has fallen silent after {stream.count} of at least {known} lines")
+            elif (record := await stream.record(_LONG_SILENCE if expects_more else _SHORT_SILENCE)) is None:
                 return bytes(data), False
             if stream.count > start:
                 data += record.data + b"\n"
