@@ -1,5 +1,6 @@
 """Small things that many tests need."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 GOLDEN = ROOT / "tests" / "golden"
+_PORTS = range(10_000, 20_000)
 
 
 def cannot_start(reason):
@@ -43,9 +45,17 @@ def apt_install(*packages):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a port that stays free while a server starts, however long that takes.
+
+    It lies below those that the kernel and the labs give out, and a count in a file gives each suite others.
+    """
+    with open(f"/tmp/gridjobs-test-ports-{os.getuid()}", "ab", buffering=0) as count:
+        for _ in _PORTS:
+            count.write(b".")
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                probe.bind(("127.0.0.1", _PORTS[count.tell() % len(_PORTS)]))
+                return probe.getsockname()[1]
+    raise OSError(f"no port in {_PORTS} is free")
 
 
 def eventually(check, timeout=60, every=0.1, what=None):
