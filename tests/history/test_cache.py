@@ -1,8 +1,10 @@
 """The cache, with real processes."""
 
+import importlib
 import json
 import os
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -232,6 +234,44 @@ def test_a_call_is_the_same_work_alone_and_in_a_pack_and_a_large_value_comes_bac
         shutil.rmtree("scratch")
         first, second = pool.map(noise, [8, 200_000], chunksize=2)
         assert (first, len(second), second == large) == (small, 200_000, False)
+
+
+@pytest.mark.parametrize("edited", ["own_first", "own_kit/rate", "own_late"])
+def test_own_modules_count_where_the_job_imports_them_without_code(cluster, tmp_path, monkeypatch, caplog, edited):
+    write("own_first.py", "from own_kit.rate import RATE\ndef scale(x): return x * RATE\n")
+    write("own_kit/rate.py", "RATE = 2\n")
+    write("own_late.py", "RATE = 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    first = importlib.import_module("own_first")
+
+    def work(x):
+        import own_late
+
+        return first.scale(x) * own_late.RATE
+
+    with caplog.at_level("INFO"), gridjobs.Executor(cluster, cache=True, workdir=str(tmp_path)) as pool:
+        assert [pool.submit(work, 10).result() for _ in range(2)] == [20, 20]
+        write("unrelated.py", "")
+        assert (pool.submit(work, 10).result(), len(cluster.history())) == (20, 1)
+        write(f"{edited}.py", Path(f"{edited}.py").read_text() + "RATE *= 3\n")
+        assert pool.submit(work, 10).result() == 60
+    assert f"this has changed: the module {edited.partition('/')[0]}" in caplog.text
+    for name in ("own_first", "own_kit", "own_kit.rate"):
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("chunksize", [1, 2])
+def test_a_function_that_left_without_a_value_is_not_kept(cluster, tmp_path, chunksize):
+    def work(flag):
+        return 42 if os.path.exists(flag) else os._exit(0)
+
+    flags = [f"{tmp_path}/flag"]
+    with gridjobs.Executor(cluster, cache=True) as pool:
+        with pytest.raises(gridjobs.JobFailed):
+            list(pool.map(work, flags, chunksize=chunksize))
+        write("flag", "")
+        assert list(pool.map(work, flags, chunksize=chunksize)) == [42]
 
 
 def test_writers_of_one_entry_do_not_disturb_each_other(cluster):

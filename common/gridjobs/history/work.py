@@ -24,7 +24,7 @@ from gridjobs.client.submitter import own_options
 from gridjobs.model import JobSpec
 from gridjobs.model.errors import InvalidSpec, Unsupported
 from gridjobs.model.file_names import by_row, filled_in, names_in
-from gridjobs.shipping import calls
+from gridjobs.shipping import calls, own_modules
 from gridjobs.shipping.on_node.call import ITEM
 from gridjobs.transport.hosts import LocalHost, staging
 
@@ -154,6 +154,16 @@ def _program(spec: JobSpec) -> Parts:
     return {"the function, or what it uses": full_digest(function), **arguments}
 
 
+async def _modules_not_sent(spec: JobSpec) -> dict[str, list[bytes]]:
+    """Without `code`, a job that can import the user's own modules is likely to find those that are here."""
+    if spec.code or (call := calls.call_in(spec)) is None:
+        return {}
+    try:
+        return await asyncio.to_thread(own_modules.imported_by, call)
+    except OSError as error:
+        raise InvalidSpec(f"cache: the module {error.filename} cannot be read: {error.strerror}") from None
+
+
 async def work_of(session: Session, spec: JobSpec, ready: Readiness, version: str, files: Sequence[str]) -> Work:
     """`spec` is resolved, and `ready` has the code and pins that it is sent with."""
     backend, where = session.backend, await _where(session, spec)
@@ -179,7 +189,11 @@ async def work_of(session: Session, spec: JobSpec, ready: Readiness, version: st
     shared |= {name: full_digest(value) for name, value in plain.items()}
     sums = await _cluster_digests(session, where, on_cluster)
     shared |= {f"the file {path}": found for path, found in zip(on_cluster, sums, strict=True)}
+    modules = await _modules_not_sent(spec)
+    for name, texts in modules.items():
+        shared[f"the module {name}"] = full_digest([hashlib.sha256(text).hexdigest() for text in texts])
     reads = await _reads(session, spec, where) | set(ready.code_reads.get(ready.code, ())) if spec.array else set()
+    reads = reads.union(*(read_of_the_array(text) for texts in modules.values() for text in texts if spec.array))
     if spec.array and "the array's extent" in reads:
         shared["the array's extent"] = full_digest(spec.array.indices)
     return replace(await asyncio.to_thread(_in_units, spec, shared, contents, "the index" in reads), folder=where)

@@ -203,6 +203,8 @@ class Keeper:
             job.work == work.mark and job.cluster == self._job.cluster and verdict.is_beyond_doubt(item)
             for job, item in ran
         )
+        if self._task.ending(self._job.cluster)[1].is_function and any(item.result is None for _, item in ran):
+            return None  # It has left by `sys.exit`, and so its task fails.
         maker = ran[0][0].handle if ran else None
         if not (
             maker and is_sound and len(ran) == len(unit.elements) and unit.outputs.keys() <= self._manifests.keys()
