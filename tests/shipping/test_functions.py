@@ -310,6 +310,29 @@ def test_a_name_in_braces_that_is_nearly_an_arguments_gives_a_warning(caplog):
     assert caplog.messages == ["outputs: {sampel} names nothing, so it stays as it is; did you mean {sample}?"]
 
 
+@pytest.mark.parametrize("named_by", ["argument", "column"])
+def test_a_file_whose_name_has_the_braces_never_stands_in_silently_for_each_samples_own(tmp_path, caplog, named_by):
+    def work(sample):
+        pass
+
+    def sent():
+        inputs = {"in.txt": str(literal)}
+        if named_by == "argument":
+            spec = function_spec(work, ["liver"], fields={"inputs": inputs})
+        else:
+            spec = JobSpec(command="true", array=[{"sample": "liver"}], inputs=inputs)
+        gridjobs.run(spec, on=f"local://{tmp_path}/state?scratch={tmp_path}/scratch")
+        return [path.read_text() for path in tmp_path.glob("scratch/*/in.txt")]
+
+    (tmp_path / "run[1]").mkdir()
+    (literal := tmp_path / "run[1]/{sample}.txt").write_text("literal")
+    assert sent() == ["literal"]
+    assert caplog.text.count("so {sample} is not filled in") == 1
+    (tmp_path / "run[1]/lung.txt").touch()
+    with pytest.raises(InvalidSpec, match=r"or one for each sample such as '.*/lung.txt'"):
+        sent()
+
+
 def test_a_function_that_came_through_cloudpickle_still_has_its_source():
     import cloudpickle
 

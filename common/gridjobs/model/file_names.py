@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import difflib
 import glob
-import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from gridjobs.model import patterns
@@ -16,7 +15,6 @@ from gridjobs.model.errors import InvalidSpec
 from gridjobs.model.spec import JobSpec
 from gridjobs.model.values import as_word
 
-log = logging.getLogger(__name__)
 _FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
 
 
@@ -63,12 +61,28 @@ def filled_in(kind: str, files: Mapping[str, str], values: Mapping[str, Any]) ->
     )
 
 
-def warn_of_typos(spec: JobSpec, known: Collection[Any]) -> None:
+def _refuse_if_ambiguous(outside: str, names: Collection[str]) -> None:
+    """Such a file is mostly left by a slip, and every element would get it in place of its own."""
+    path = os.path.expanduser(outside)
+    for other in glob.iglob(_filled(glob.escape(path), dict.fromkeys(names, "*"))):
+        if other != path:
+            raise InvalidSpec(
+                f"inputs: {outside!r} could mean the file of that very name, or one for each {min(names)} "
+                f"such as {other!r}; delete or rename the first"
+            )
+
+
+def doubtful_names(spec: JobSpec, known: Collection[Any]) -> Iterator[str]:
+    """Yield a warning for each name in braces that seems meant to be filled in, but will not be."""
+    for outside in spec.inputs.values():
+        if _is_literal("inputs", outside) and (used := names_in(outside).intersection(known)):
+            _refuse_if_ambiguous(outside, used)
+            yield f"inputs: {outside!r} exists under that very name, so {{{min(used)}}} is not filled in"
     for kind in ("inputs", "outputs"):
         paths = (" ".join(pair) for pair in getattr(spec, kind).items() if not _is_literal(kind, pair[1]))
         for name in {name for path in paths for name in _FIELD.findall(path)}.difference(known):
             for near in difflib.get_close_matches(name, list(map(str, known)), 1):
-                log.warning("%s: {%s} names nothing, so it stays as it is; did you mean {%s}?", kind, name, near)
+                yield f"{kind}: {{{name}}} names nothing, so it stays as it is; did you mean {{{near}}}?"
 
 
 def renamed(kind: str, files: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
@@ -86,7 +100,6 @@ def by_row(spec: JobSpec) -> tuple[JobSpec, dict[str, int]]:
     if not rows or "{" not in "".join([*spec.inputs, *spec.inputs.values(), *spec.outputs, *spec.outputs.values()]):
         return spec, {}
     columns = set[str]().union(*rows.values())
-    warn_of_typos(spec, columns)
     changes: dict[str, dict[str, str]] = {"inputs": {}, "outputs": {}}
     owners: dict[str, int | None] = {}
     for kind, files in changes.items():

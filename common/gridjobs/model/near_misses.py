@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 
+from gridjobs.model.file_names import doubtful_names
 from gridjobs.model.spec import JobSpec
 
 _USED = re.compile(r"(?<![\\$])\$\{?([A-Za-z_]\w*)(:?[-=?+](?=[^{]*\}))?", re.ASCII)
@@ -35,7 +36,7 @@ def _advice(name: str, columns: list[str]) -> str | None:
 
 
 def near_misses(spec: JobSpec) -> list[str]:
-    """Return a warning for each variable that nothing sets, and whose name is nearly that of a column."""
+    """Return a warning for each variable that nothing sets, and whose name is nearly a column's; also in paths."""
     if not (rows := spec.array.rows if spec.array else None):
         return []
     columns = sorted(set[str]().union(*rows.values()))
@@ -48,4 +49,4 @@ def near_misses(spec: JobSpec) -> list[str]:
         f"${name} is no column of the array's rows, so it may be empty in the job; did you mean {advice}?"
         for name in used
         if not _OF_THE_SYSTEM.fullmatch(name) and (advice := _advice(name, columns))
-    ]
+    ] + list(doubtful_names(spec, columns))

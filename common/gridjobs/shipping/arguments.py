@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -13,10 +14,11 @@ from typing import Any
 
 from gridjobs.model import PROGRAM_FIELDS, JobSpec
 from gridjobs.model.errors import InvalidSpec
-from gridjobs.model.file_names import filled_in, names_in, renamed, warn_of_typos, word_for
+from gridjobs.model.file_names import doubtful_names, filled_in, names_in, renamed, word_for
 from gridjobs.shipping import calls
 from gridjobs.shipping.on_node import call as on_node
 
+log = logging.getLogger(__name__)
 # What is larger goes through a file.
 _INLINE_ARGUMENTS = 2**20
 _INLINE_ITEM = 100_000
@@ -103,7 +105,8 @@ class ArgumentPacker:
         files = {kind: filled_in(kind, getattr(spec, kind), self._shared) for kind in ("inputs", "outputs")}
         if not (used := names_in(repr(files))):
             return files
-        warn_of_typos(spec, set(self._shared).union(*self._own))
+        for warning in doubtful_names(spec, set(self._shared).union(*self._own)):
+            log.warning("%s", warning)
         columns, same = dict[str, str](), dict[str, str]()
         for name in sorted(name for name in used if any(name in own for own in self._own)):
             words = [word_for(name, own[name]) if name in own else None for own in self._own]
