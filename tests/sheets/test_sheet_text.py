@@ -150,3 +150,18 @@ def test_headers_with_digits_and_qiimes_types_are_no_rows():
         {"fastq_1": "a.fq", "R2": "b_R2.fq", "p_value": "0.1"}
     ]
     assert parse_sheet("#SampleID\tCode\n#q2:types\tcategorical\ns1\tAC") == [{"SampleID": "s1", "Code": "AC"}]
+
+
+def test_a_header_or_row_that_is_written_as_a_comment_does_not_vanish_silently(caplog):
+    for header in ("# sample;dose", "# sample; dose", "## Sample ID;dose"):
+        with pytest.raises(ValueError, match="line 1 is a comment, but looks like the header"):
+            parse_sheet(f"{header}\nliver;low\nlung;high")
+    for title in ("# sample,dose\n", "# Liver study, March", "# Samples"):
+        assert parse_sheet(f"{title}\ngene,dose\na,1\n# the end") == [{"gene": "a", "dose": "1"}]
+    assert not caplog.messages
+    parse_sheet("# tissue;dose\nliver;low\nlung;high")
+    assert parse_sheet("sample;dose\n# 1;5\n# 2;6\nctrl;7") == [{"sample": "ctrl", "dose": "7"}]
+    assert caplog.messages == [
+        "Line 1 of the sheet is left out as a comment, although it looks like the header",
+        "Lines of the sheet that look like rows are left out as comments: 2-3",
+    ]

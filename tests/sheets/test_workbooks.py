@@ -39,6 +39,11 @@ def rewrite(path, part, old, new):
             archive.writestr(name, data.replace(old, new) if name == part else data)
 
 
+def test_a_header_that_is_written_as_a_comment_is_refused():
+    with pytest.raises(InvalidSpec, match="line 1 is a comment, but looks like the header"):
+        read(book_of(["# sample", "dose"], ["liver", "low"], ["lung", "high"]))
+
+
 def test_excel_cells_are_as_they_are_shown():
     cases = [
         (3.0, "General", "3"),

@@ -33,6 +33,8 @@ def parse_sheet(text: str) -> list[dict[str, str]]:
             f"both {delimiter!r} and {others[0]!r} could separate the columns of line {top + 1}; "
             f"put the cell that holds the other in quotes, or make sep={delimiter} or sep={others[0]} the first line"
         )
+    if top and lines[top - 1].startswith("#"):
+        titles.check_comment_above(_line(lines, top, delimiter), _line(lines, top - 1, delimiter))
     if delimiter == "|" and _RULE.fullmatch("".join(lines[top + 1 : top + 2])):
         lines[top + 1] = ""
     header, *rows = _rows(lines, top, delimiter)

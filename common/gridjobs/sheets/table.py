@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gridjobs.model.array import MAX_ELEMENTS
+from gridjobs.model.array import MAX_ELEMENTS, format_indices
 
 log = logging.getLogger(__name__)
 DELIMITERS = ",;|\t"
@@ -42,11 +42,12 @@ def check_count(rows: int) -> None:
 def records(header: Row, rows: Sequence[Row]) -> list[dict[str, str]]:
     names = _names(header)
     width = max((place for place, name in enumerate(names, 1) if name), default=0)
-    found = []
+    found, left_out = [], []
     for row in rows:
         if row.cells[:width] == header.cells[:width]:
             continue  # Sheets that were joined with `cat` repeat it.
         if row.cells[0].startswith("#") and (len(row.cells) < width or row.cells[0].startswith(_REMARKS)):
+            left_out += [row.line] * (row.filled == width > 1 and row.cells[0].startswith("# "))
             continue
         if len(row.cells) < width:
             raise ValueError(
@@ -64,6 +65,8 @@ def records(header: Row, rows: Sequence[Row]) -> list[dict[str, str]]:
     _check_divided(header, rows)
     _check_is_no_row(header, rows)
     _warn_of_strays(rows)
+    if left_out:
+        log.warning("Lines of the sheet that look like rows are left out as comments: %.200s", format_indices(left_out))
     return found
 
 

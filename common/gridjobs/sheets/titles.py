@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gridjobs.sheets.table import variable_of
 
@@ -82,6 +82,20 @@ def header_of(lines: Sequence[Line]) -> Line:
     if len(lines) > 1:
         _check_no_doubt(first, lines[1], lines[2:])
     return first
+
+
+def check_comment_above(header: Line, comment: Line) -> None:
+    """Some programs write the header as a comment. The first row would then name the columns, and never run."""
+    bare = replace(comment, cells=[comment.cells[0].lstrip("# "), *comment.cells[1:]])
+    if header.has_usual_name or len(bare.words) != len(header.words) or not bare.could_be_header:
+        return
+    if bare.has_usual_name:
+        raise ValueError(
+            f"line {comment.number} is a comment, but looks like the header; "
+            "take out its '#', or put an empty line below it"
+        )
+    if len(bare.words) > 1 and not bare.spaced:
+        log.warning("Line %s of the sheet is left out as a comment, although it looks like the header", comment.number)
 
 
 def _follows_a_title(above: Sequence[Line], line: Line, below: Sequence[Line]) -> bool:

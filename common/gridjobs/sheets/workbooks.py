@@ -54,6 +54,8 @@ def _records(grid: Grid) -> list[dict[str, str]]:
         if not rows[number][0].startswith(("# ", "##"))
     ]
     top = titles.header_of(lines[: titles.SAMPLE]).number
+    if top - 1 in rows and rows[top - 1][0].startswith("#"):
+        titles.check_comment_above(*(titles.Line(number, rows[number], apart=False) for number in (top, top - 1)))
     for (row, column), (last, _) in grid.merged:
         # A cell that is merged downwards is shown beside each of its rows.
         for number in range(row + 1, min(last, numbers[-1]) + 1) if row > top and (row, column) in grid.cells else ():
