@@ -83,6 +83,17 @@ def test_it_shows_first_and_removes_only_when_told(site, cli, monkeypatch):
     assert len(list(site.scratch.glob(".gridjobs/uses1/*"))) == 1
 
 
+def test_a_user_without_a_name_can_clean(site, tmp_path, monkeypatch):
+    # As `id` answers in a container.
+    (write(tmp_path / "bin", {"id": '#!/bin/sh\n/usr/bin/id -u; [ "$1" = -u ]\n'}) / "id").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    old = site.run("old", code=site.code)
+    site.grow_old()
+    assert site.stored("code/*")
+    site.clean()
+    assert (old.exists(), site.stored("code/*")) == (False, [])
+
+
 def test_what_we_did_not_make_stays_and_no_link_is_followed(site, cli, tmp_path):
     theirs = write(tmp_path / "theirs", {"data": "x", f"{'a' * 26}.tar": "x"})
     ours, swapped = site.run("a", f"ln -s {theirs} link", code=site.code), site.run("b")

@@ -85,6 +85,12 @@ def test_a_sheet_is_an_array_and_its_failed_rows_can_be_run_again(cli):
     assert "allowed: 1" in allowed.err
 
 
+def test_logs_says_so_where_there_is_nothing_to_show(cli):
+    assert cli("run", "-c", "true").code == 0
+    shown = cli("logs", "1")
+    assert (shown.code, shown.out, "There is no output" in shown.err) == (0, "", True)
+
+
 def test_resubmit_files_and_result(cli):
     Path("in.txt").write_text("data")
     ran = cli(

@@ -100,7 +100,8 @@ class Disk:
         return await self._run(script, word, paths=paths, moment=moment, repeatable=repeatable) if paths else ("", [])
 
     async def clock_and_user(self) -> tuple[int, str]:
-        clock, user = (await self._run("date +%s && id -un"))[0].splitlines()
+        # Of a user without a name, `id` gives the number, and fails.
+        clock, user = (await self._run('date +%s && echo "$(id -un)"'))[0].splitlines()
         return int(clock), user
 
     async def listing(self, shelves: Sequence[Shelf], since: float = 0) -> Listing:

@@ -102,10 +102,13 @@ async def logs(
 ) -> int:
     """Print a job's output."""
     async with finding(where) as finder:
-        cluster, handle = await finder.find(job)
+        (cluster, handle), count = await finder.find(job), 0
         async with contextlib.aclosing(client_of(cluster).batches(handle, follow, element)) as batches:
             async for lines in batches:
+                count += len(lines)
                 terminal.lines(map(json.dumps, lines) if as_json else lines)
                 if terminal.reader_left:
                     break
+    if not count:
+        terminal.say("There is no output: nothing has been printed, or the log has been deleted.")
     return 0
