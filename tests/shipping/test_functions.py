@@ -1,16 +1,20 @@
 """What travels with a function, and what comes back. The node's Python sees no package of this one's."""
 
+import ast
 import collections
 import dataclasses
 import datetime
 import enum
 import functools
+import gc
 import json
 import math
 import re
 import sys
 import threading
+import time
 import xml.dom.minidom
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 
@@ -331,6 +335,30 @@ def test_a_file_whose_name_has_the_braces_never_stands_in_silently_for_each_samp
     (tmp_path / "run[1]/lung.txt").touch()
     with pytest.raises(InvalidSpec, match=r"or one for each sample such as '.*/lung.txt'"):
         sent()
+
+
+def test_many_threads_can_send_functions_at_once():
+    def work(sample):
+        return [mean([len(sample), number]) for number in range(3)]
+
+    def at_depth(depth):
+        return at_depth(depth - 1) if depth else function_spec(work, ["liver"])
+
+    def give_way(*_):
+        if sys._getframe(1).f_code is ast.parse.__code__:
+            time.sleep(0.002)
+
+    # As a finalizer may, in the middle of a parse.
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(give_way)
+    gc.set_threshold(30, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            specs = list(pool.map(at_depth, range(32)))
+    finally:
+        gc.callbacks.remove(give_way)
+        gc.set_threshold(*thresholds)
+    assert specs == [at_depth(0)] * 32
 
 
 def test_a_function_that_came_through_cloudpickle_still_has_its_source():

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gridjobs.model.errors import InvalidSpec
+from gridjobs.shipping.syntax import parse
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Definition:
 @functools.lru_cache(maxsize=256)
 def parsed(text: str) -> ast.Module:
     try:
-        return ast.parse(text)
+        return parse(text)
     except SyntaxError:
         return ast.Module([], [])
 

@@ -19,6 +19,7 @@ from gridjobs.shipping.arguments import ArgumentPacker, Arguments
 from gridjobs.shipping.definitions import definition_of
 from gridjobs.shipping.on_node import call as on_node
 from gridjobs.shipping.source import Collector
+from gridjobs.shipping.syntax import parse
 
 MAX_MODULE_BYTES = 2**20
 
@@ -156,7 +157,7 @@ def module_spec(
 
 def _signature_in(source: str, file: str, name: str) -> inspect.Signature:
     try:
-        body = ast.parse(source, file).body
+        body = parse(source, file).body
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise InvalidSpec(f"{file} is not valid Python: {error}") from None
     defined = {node.name: node for node in body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gridjobs.shipping.imports import is_installed
+from gridjobs.shipping.syntax import parse
 
 
 def imported_by(call: Mapping[str, Any]) -> dict[str, list[bytes]]:
@@ -32,7 +33,7 @@ def imported_by(call: Mapping[str, Any]) -> dict[str, list[bytes]]:
 def _imported_in(source: str | bytes) -> frozenset[str]:
     names: list[str] = []
     with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(source)):
+        for node in ast.walk(parse(source)):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

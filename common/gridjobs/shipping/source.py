@@ -21,6 +21,7 @@ from gridjobs.shipping.definitions import Definition, assignment_of, definition_
 from gridjobs.shipping.literals import SCALARS, NoLiteral, literal
 from gridjobs.shipping.on_node import call as on_node
 from gridjobs.shipping.state import CannotTravel, State
+from gridjobs.shipping.syntax import parse
 
 MAX_CONSTANT_BYTES = 2**20
 _STAY_HOME = ("airflow", "airflow_provider_grid", "prefect", "prefect_grid")
@@ -110,7 +111,7 @@ class Collector:
         self._take_all(at_once | later if called else at_once, scope)
 
     def _read(self, source: str) -> tuple[set[str], set[str]]:
-        self._chains.update(tuple(parts) for node in ast.walk(ast.parse(source)) if (parts := uses.dotted(node)))
+        self._chains.update(tuple(parts) for node in ast.walk(parse(source)) if (parts := uses.dotted(node)))
         self._asks_for_subclasses |= "__subclasses__" in source
         return uses.outside_names(source)
 

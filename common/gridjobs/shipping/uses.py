@@ -8,6 +8,7 @@ import symtable
 from collections.abc import Iterable, Iterator
 
 from gridjobs.shipping.definitions import Definition, parsed, texts_from
+from gridjobs.shipping.syntax import parse
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -30,7 +31,7 @@ def outside_names(source: str) -> tuple[set[str], set[str]]:
 
     source = re.sub(r"(?m)^(\s*)nonlocal ", r"\1global ", source)
     visit(symtable.symtable(f"from __future__ import annotations\n{source}", "", "exec"), False)
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(parse(source)):
         if isinstance(node, ast.Global):
             later.update(node.names)
         elif isinstance(node, ast.ClassDef):
