@@ -332,8 +332,8 @@ def test_a_file_whose_name_has_the_braces_never_stands_in_silently_for_each_samp
     (literal := tmp_path / "run[1]/{sample}.txt").write_text("literal")
     assert sent() == ["literal"]
     assert caplog.text.count("so {sample} is not filled in") == 1
-    (tmp_path / "run[1]/lung.txt").touch()
-    with pytest.raises(InvalidSpec, match=r"or one for each sample such as '.*/lung.txt'"):
+    (tmp_path / "run[1]/liver.txt").touch()
+    with pytest.raises(InvalidSpec, match=r"that very name, or '.*/liver.txt'"):
         sent()
 
 

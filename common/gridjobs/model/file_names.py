@@ -7,7 +7,7 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gridjobs.model import patterns
@@ -61,22 +61,25 @@ def filled_in(kind: str, files: Mapping[str, str], values: Mapping[str, Any]) ->
     )
 
 
-def _refuse_if_ambiguous(outside: str, names: Collection[str]) -> None:
+def _refuse_if_ambiguous(outside: str, rows: Sequence[Mapping[str, Any]]) -> None:
     """Such a file is mostly left by a slip, and every element would get it in place of its own."""
-    path = os.path.expanduser(outside)
-    for other in glob.iglob(_filled(glob.escape(path), dict.fromkeys(names, "*"))):
-        if other != path:
+    for row in rows:
+        try:
+            own = _filled(outside, row)
+        except InvalidSpec:
+            continue  # No path can hold that value.
+        if own != outside and os.path.exists(os.path.expanduser(own)):
             raise InvalidSpec(
-                f"inputs: {outside!r} could mean the file of that very name, or one for each {min(names)} "
-                f"such as {other!r}; delete or rename the first"
+                f"inputs: {outside!r} could mean the file of that very name, or {own!r}; delete or rename the first"
             )
 
 
-def doubtful_names(spec: JobSpec, known: Collection[Any]) -> Iterator[str]:
-    """Yield a warning for each name in braces that seems meant to be filled in, but will not be."""
+def doubtful_names(spec: JobSpec, rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yield a warning for each name in braces that seems meant to be filled in from the rows, but will not be."""
+    known = set[str]().union(*rows)
     for outside in spec.inputs.values():
-        if _is_literal("inputs", outside) and (used := names_in(outside).intersection(known)):
-            _refuse_if_ambiguous(outside, used)
+        if _is_literal("inputs", outside) and (used := names_in(outside) & known):
+            _refuse_if_ambiguous(outside, rows)
             yield f"inputs: {outside!r} exists under that very name, so {{{min(used)}}} is not filled in"
     for kind in ("inputs", "outputs"):
         paths = (" ".join(pair) for pair in getattr(spec, kind).items() if not _is_literal(kind, pair[1]))

@@ -49,4 +49,4 @@ def near_misses(spec: JobSpec) -> list[str]:
         f"${name} is no column of the array's rows, so it may be empty in the job; did you mean {advice}?"
         for name in used
         if not _OF_THE_SYSTEM.fullmatch(name) and (advice := _advice(name, columns))
-    ] + list(doubtful_names(spec, columns))
+    ] + list(doubtful_names(spec, list(rows.values())))

@@ -105,7 +105,7 @@ class ArgumentPacker:
         files = {kind: filled_in(kind, getattr(spec, kind), self._shared) for kind in ("inputs", "outputs")}
         if not (used := names_in(repr(files))):
             return files
-        for warning in doubtful_names(spec, set(self._shared).union(*self._own)):
+        for warning in doubtful_names(spec, [self._shared, *({**own, **self._shared} for own in self._own)]):
             log.warning("%s", warning)
         columns, same = dict[str, str](), dict[str, str]()
         for name in sorted(name for name in used if any(name in own for own in self._own)):
