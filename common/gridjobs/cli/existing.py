@@ -101,8 +101,9 @@ async def logs(
     as_json: Annotated[bool, flag("--json", None, "Print each line as a JSON string.")] = False,
 ) -> int:
     """Print a job's output."""
+    count = 0
     async with finding(where) as finder:
-        (cluster, handle), count = await finder.find(job), 0
+        cluster, handle = await finder.find(job)
         async with contextlib.aclosing(client_of(cluster).batches(handle, follow, element)) as batches:
             async for lines in batches:
                 count += len(lines)

@@ -192,8 +192,10 @@ async def work_of(session: Session, spec: JobSpec, ready: Readiness, version: st
     modules = await _modules_not_sent(spec)
     for name, texts in modules.items():
         shared[f"the module {name}"] = full_digest([hashlib.sha256(text).hexdigest() for text in texts])
-    reads = await _reads(session, spec, where) | set(ready.code_reads.get(ready.code, ())) if spec.array else set()
-    reads = reads.union(*(read_of_the_array(text) for texts in modules.values() for text in texts if spec.array))
+    reads: set[str] = set()
+    if spec.array:
+        reads = await _reads(session, spec, where) | set(ready.code_reads.get(ready.code, ()))
+        reads.update(*(read_of_the_array(text) for texts in modules.values() for text in texts))
     if spec.array and "the array's extent" in reads:
         shared["the array's extent"] = full_digest(spec.array.indices)
     return replace(await asyncio.to_thread(_in_units, spec, shared, contents, "the index" in reads), folder=where)

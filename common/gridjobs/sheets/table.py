@@ -47,7 +47,8 @@ def records(header: Row, rows: Sequence[Row]) -> list[dict[str, str]]:
         if row.cells[:width] == header.cells[:width]:
             continue  # Sheets that were joined with `cat` repeat it.
         if row.cells[0].startswith("#") and (len(row.cells) < width or row.cells[0].startswith(_REMARKS)):
-            left_out += [row.line] * (row.filled == width > 1 and row.cells[0].startswith("# "))
+            if row.filled == width > 1 and row.cells[0].startswith("# "):
+                left_out.append(row.line)
             continue
         if len(row.cells) < width:
             raise ValueError(
